@@ -1,0 +1,1 @@
+"""The detection study, on cached features."""

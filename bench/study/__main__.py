@@ -1,0 +1,132 @@
+"""Print the study's tables as Markdown. The first run encodes the photos and tunes the prompts; later ones take seconds."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+
+from bench.study.episodes import Episode, Training
+from bench.study.features import Features, Task
+from fobor.network.scores.fused import TERMS
+
+Measure = Callable[[Episode], dict[str, float]]
+Table = Iterator[tuple[str, Measure]]
+
+AUTO, ZERO_SHOT = Training(), Training("zero-shot")
+NO_FOBOR = {"abs": False, "cfr": False}
+CACHED_PAPER = {"views": 4, "folds": 0}
+
+
+def scored(training: Training, score: str = "fused", **options: object) -> Measure:
+    return partial(Episode.measure, training=training, score=score, **options)
+
+
+def reshaped(measure: Measure, **shape: object) -> Measure:
+    return lambda episode: measure(replace(episode, **shape))
+
+
+def main_table() -> Table:
+    yield "fobor's default", scored(AUTO)
+    yield "the paper's recipe, GL-MCM", scored(Training("locoop", "paper", CACHED_PAPER), "gl-mcm")
+    yield "zero-shot, GL-MCM", scored(ZERO_SHOT, "gl-mcm")
+    yield "Mahalanobis", partial(Episode.baseline, name="mahalanobis")
+    yield "nearest training photo", partial(Episode.baseline, name="nearest")
+
+
+def paper_table() -> Table:
+    for name, changes in (("LoCoOp", NO_FOBOR), ("LoCoOp + FoBoR", {})):
+        yield name, scored(Training("locoop", "paper", CACHED_PAPER | changes), "gl-mcm")
+
+
+def shapes_table() -> Table:
+    yield "folders named by number", reshaped(scored(AUTO), numbered=True)
+    for shots in (4, 2, 1):
+        yield f"{shots} a class", reshaped(scored(AUTO), shots=shots)
+    yield "3 classes of 8", reshaped(scored(AUTO), classes=3, shots=8)
+    yield "2 classes", reshaped(scored(AUTO), classes=2)
+    yield "1 class", reshaped(scored(AUTO), classes=1)
+
+
+def terms_table() -> Table:
+    yield "all", scored(AUTO)
+    for dropped in (
+        ("name",),
+        ("prompt", "patches"),
+        ("global_match", "layers_match"),
+        ("layers_match", "layers_distance"),
+    ):
+        yield (
+            f"without {' and '.join(dropped)}",
+            scored(AUTO, terms=tuple(term for term in TERMS if term not in dropped)),
+        )
+    yield "without mild views", scored(AUTO, views=False)
+    yield "with ReAct at 95", scored(AUTO, react=95)
+
+
+def fobor_table() -> Table:
+    published = {"alpha": 0.2, "beta": 3, "n_class": 2, "n_patch": 3}
+    variants = {
+        "neither": NO_FOBOR,
+        "ABS": {"cfr": False},
+        "CFR": {"abs": False},
+        "both": {},
+        "both, published weights": published,
+    }
+    for name, changes in variants.items():
+        yield name, scored(Training(changes={"folds": 0, **changes}), "gl-mcm")
+
+
+def hosts_table() -> Table:
+    for method in ("locoop", "sct", "mambo", "fa"):
+        for suffix, changes in (("", NO_FOBOR), (" + FoBoR", {})):
+            yield (
+                method + suffix,
+                scored(Training(method, changes={"folds": 0, **changes}), "r-mcm" if method == "mambo" else "gl-mcm"),
+            )
+
+
+TABLES = {
+    "main": main_table,
+    "paper": paper_table,
+    "shapes": shapes_table,
+    "terms": terms_table,
+    "fobor": fobor_table,
+    "hosts": hosts_table,
+}
+
+
+def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) -> None:
+    print(
+        f"| | {' | '.join(task.folder.name for task in tasks)} | mean | AUROC's deviation over seeds | accepted (lowest task) | far FPR95 |"
+    )
+    print("|---" * (len(tasks) + 5) + "|")
+    for name, measure in rows:
+        runs = np.array(
+            [[list(measure(Episode(features, task, seed)).values()) for task in tasks] for seed in range(seeds)]
+        )
+        by_task = runs.mean(0)
+        cells = [" / ".join(f"{value:.1f}" for value in row[:3]) for row in (*by_task, by_task.mean(0))]
+        spread = f"{runs[..., 1].mean(1).std(ddof=1):.1f}" if seeds > 1 else ""
+        accepted = "" if np.isnan(by_task[0, 3]) else f"{by_task[:, 3].mean():.1f} ({by_task[:, 3].min():.1f})"
+        far = ", ".join(f"{value:.1f}" for value in by_task[:, 4] if not np.isnan(value))
+        print("|", " | ".join([name, *cells, spread, accepted, far]), "|", flush=True)
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
+@click.argument("tables", type=click.Choice(list(TABLES)), nargs=-1, required=True)
+@click.option("--seeds", default=3, show_default=True)
+def main(folder: Path, tables: tuple[str, ...], seeds: int) -> None:
+    logging.basicConfig(format="%(message)s")
+    features, tasks = Features(), [Task(path.parent.resolve()) for path in sorted(folder.glob("*/train"))]
+    for table in tables:
+        print(f"\n{table}: near FPR95 / AUROC / accuracy\n")
+        print_table(TABLES[table](), tasks, features, seeds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Few-shot detectors that name the classes they know and say "unknown" for all else."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fobor.errors import FoborError, require
+
+if TYPE_CHECKING:
+    from fobor.analysis.evaluation import evaluate as evaluate
+    from fobor.analysis.explanation import explain as explain
+    from fobor.analysis.inventory import info as info
+    from fobor.analysis.report import report_results as report_results
+    from fobor.analysis.speed import bench as bench
+    from fobor.demo import run_demo as run_demo
+    from fobor.export.calibration import calibrate as calibrate
+    from fobor.export.exporting import export_bundle as export_bundle
+    from fobor.runtime.batch.serving import serve_batch as serve_batch
+    from fobor.runtime.detector import Detector as Detector
+    from fobor.runtime.results import Result as Result
+    from fobor.toolkit.training import train as train
+
+__version__ = "0.1.0"
+
+# Each is imported when first used, with the packages of the train extra that it needs.
+_PUBLIC = {
+    "train": ("toolkit.training", ("torch", "timm")),
+    "export_bundle": ("export.exporting", ("torch", "onnxscript")),
+    "calibrate": ("export.calibration", ()),
+    "serve_batch": ("runtime.batch.serving", ()),
+    "Detector": ("runtime.detector", ()),
+    "Result": ("runtime.results", ()),
+    "evaluate": ("analysis.evaluation", ()),
+    "explain": ("analysis.explanation", ()),
+    "report_results": ("analysis.report", ()),
+    "bench": ("analysis.speed", ()),
+    "info": ("analysis.inventory", ()),
+    "run_demo": ("demo", ("torch", "skimage")),
+}
+__all__ = ["FoborError", *_PUBLIC]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'fobor' has no attribute '{name}'")
+    module, needs = _PUBLIC[name]
+    require("train", *needs)
+    return getattr(import_module(f"fobor.{module}"), name)

@@ -1,0 +1,3 @@
+from fobor.cli import main
+
+main(prog_name="fobor")

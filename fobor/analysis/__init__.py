@@ -1,0 +1,1 @@
+"""Judging and understanding a bundle: eval, reports, explanations, speed and what can run it."""

@@ -1,0 +1,100 @@
+"""train, export and demo."""
+
+import time
+from typing import Any
+
+import click
+
+import fobor
+from fobor.cli.options import PATH, given, say
+
+
+def _region(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+    try:
+        left, top, right, bottom = map(float, (text or "0,0,1,1").split(","))
+    except ValueError:
+        raise click.BadParameter("use four shares of the photo, such as 0.25,0,0.75,1.") from None
+    return left, top, right, bottom
+
+
+def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in text for text in texts):
+        raise click.BadParameter("use NAME=VALUE, such as beta=0.5.")
+    return {name.strip().replace("-", "_"): value for name, _, value in (text.partition("=") for text in texts)}
+
+
+def _percentile(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    return None if text in (None, "off") else click.FLOAT.convert(text, option, context)
+
+
+@click.command()
+@click.argument("data", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, metavar="MODEL", help="The model folder to write.")
+@click.option("--method", help="locoop (default), coop, sct, mambo, fa, zero-shot or classifier.")
+@click.option("--no-fobor", is_flag=True, help="The host method alone, without ABS and CFR.")
+@click.option("--recipe", help="auto (default), or paper for the published training.")
+@click.option("--backbone", help="An open_clip name (default ViT-B-16), or timm/NAME for a classifier.")
+@click.option(
+    "--weights", metavar="TAG_OR_FILE", help="Default: the backbone's first tag, which is OpenAI's where they made one."
+)
+@click.option("--epochs", type=int, help="In place of the recipe's length.")
+@click.option("--seed", type=int, help="Default: 0.")
+@click.option("--shots", type=int, help="Use a sample of this many photos a class.")
+@click.option("--class-names", type=PATH, help='A file of "folder,words" lines.')
+@click.option("--val", type=PATH, help="Class folders of more known photos, used only for the threshold.")
+@click.option("--frame", help="crop keeps the central square, and whole all of the photo. Default: the backbone's own.")
+@click.option(
+    "--region", callback=_region, metavar="L,T,R,B", help="Use only this part of every photo, as shares of it."
+)
+@click.option("--prompts", type=PATH, help="Take the prompts from a CoOp-family checkpoint, and tune none.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    callback=_pairs,
+    metavar="NAME=VALUE",
+    help="Change a setting, such as cfr=false.",
+)
+@click.option("--device", help="auto (default), cpu or cuda:N.")
+def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
+    """Tune prompts on DATA, which holds a folder of photos for each class."""
+    started = time.perf_counter()
+    fobor.train(data, output, fobor=not no_fobor, **given(options))
+    say(f"Wrote the model {output} in {time.perf_counter() - started:.0f} s.")
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The bundle folder to write.")
+@click.option("--score", help="auto (default), fused, mcm, gl-mcm, r-mcm, neglabel, msp, energy or max-logit.")
+@click.option("--temperature", type=float, help="Default: 1.")
+@click.option("--react", callback=_percentile, metavar="PERCENTILE|off", help="Clip activations there. Default: off.")
+@click.option("--react-level", type=float, help="Clip activations at this value.")
+@click.option("--bats", type=float, metavar="DEVIATIONS", help="Clip each channel to its mean, plus or minus this.")
+@click.option("--ash", type=float, metavar="PERCENT", help="ASH-S: drop this share of each photo's activations.")
+@click.option("--tta", is_flag=True, help="Average four views of each photo, at four times the cost.")
+@click.option("--accept", type=float, help="The share of new known photos that should pass. Default: 0.95.")
+@click.option("--per-class", is_flag=True, help="Give a class its own threshold where it has photos enough.")
+@click.option(
+    "--unknown", type=PATH, multiple=True, help="Examples of unknowns, to choose the score and measure false accepts."
+)
+@click.option("--target", help="cpu or gpu. Default: this machine's kind.")
+@click.option("--precision", help="auto (default: int8 for a CPU, fp16 for a GPU), fp32, fp16 or int8.")
+@click.option("--fast", is_flag=True, help="Half the work a photo, for a little accuracy.")
+@click.option("--trt", is_flag=True, help="Also build a TensorRT engine.")
+@click.option("--compute-capability", metavar="X.Y", help="Build that engine for another GPU, with TensorRT-RTX.")
+def export(model: str, output: str, **options: Any) -> None:
+    """Make a self-contained bundle from MODEL, and check it against PyTorch."""
+    started = time.perf_counter()
+    bundle = fobor.export_bundle(model, output, **given(options))
+    kind = f"{bundle.manifest.score}, {bundle.manifest.precision}, {bundle.size / 1e6:.0f} MB"
+    say(f"Wrote the bundle {output} ({kind}) in {time.perf_counter() - started:.0f} s.")
+
+
+@click.command()
+@click.argument("classes", type=PATH, required=False)
+@click.argument("photos", type=PATH, nargs=-1)
+@click.option("-o", "--output", type=PATH, help="The folder for all that it makes. Default: fobor-output.")
+def demo(classes: str | None, photos: tuple[str, ...], output: str | None) -> None:
+    """Train on CLASSES, export, and sort PHOTOS, in one go. With neither, use sample photos."""
+    say(fobor.run_demo(classes, photos, **given({"output": output})))

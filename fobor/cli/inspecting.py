@@ -1,0 +1,109 @@
+"""eval, explain, bench, info and completion."""
+
+from typing import Any
+
+import click
+
+import fobor
+from fobor.cli.options import PATH, engine_options, given
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _print_json(value: object) -> None:
+    import json
+    from dataclasses import asdict
+
+    click.echo(json.dumps(value, indent=2, default=asdict))
+
+
+@click.command("eval")
+@click.argument("bundle", type=PATH)
+@click.option("--known", type=PATH, required=True, help="Class folders of known photos, or an image list.")
+@click.option(
+    "--unknown",
+    type=PATH,
+    required=True,
+    multiple=True,
+    metavar="[NAME=]PATH",
+    help="A folder or image list. Repeatable.",
+)
+@click.option("--root", type=PATH, help="The folder that the image lists' paths start from.")
+@click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page to look at.")
+@json_option
+@engine_options
+def evaluate(bundle: str, as_json: bool, **options: Any) -> None:
+    """Measure FPR95, AUROC, accuracy and the rates at BUNDLE's threshold."""
+    evaluation = fobor.evaluate(bundle, **given(options))
+    if as_json:
+        _print_json(evaluation.as_dict())
+    else:
+        click.echo(evaluation)
+
+
+@click.command()
+@click.argument("source", type=PATH, metavar="BUNDLE|MODEL")
+@click.argument("photo", type=PATH)
+@click.option("-o", "--output", type=PATH, metavar="FILE.png", help="Write the picture there.")
+@click.option("--label", help="With a model: the photo's class. Default: its folder's name.")
+@json_option
+def explain(source: str, photo: str, as_json: bool, **options: Any) -> None:
+    """Show why BUNDLE gave PHOTO its verdict, or what MODEL's training makes of it."""
+    explanation = fobor.explain(source, photo, **given(options))
+    if as_json:
+        _print_json(explanation.as_dict())
+    else:
+        click.echo(explanation)
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("photos", type=PATH, nargs=-1)
+@click.option("--seconds", type=float, help="How long to time each engine. Default: 5.")
+@json_option
+def bench(bundle: str, as_json: bool, **options: Any) -> None:
+    """Time BUNDLE on each usable engine, on PHOTOS or on generated JPEGs."""
+    timings = fobor.bench(bundle, **given(options))
+    if as_json:
+        _print_json(timings)
+        return
+    click.echo(f"{'engine':12} {'photos/s':>9} {'latency':>10} {'start-up':>9} {'memory':>9}  device, precision")
+    for t in timings:
+        figures = f"{t.photos_per_second:9.1f} {t.latency_ms:7.1f} ms {t.start_up_seconds:7.1f} s {t.memory_mb:6.0f} MB"
+        click.echo(
+            f"{t.engine:12} " + (f"on {t.device}: {t.error}" if t.error else f"{figures}  {t.device}, {t.precision}")
+        )
+
+
+@click.command()
+@click.argument("bundle", type=PATH, required=False)
+@json_option
+def info(bundle: str | None, as_json: bool) -> None:
+    """Show the usable devices and engines, and what BUNDLE holds."""
+    found = fobor.info(bundle)
+    if as_json:
+        _print_json(found)
+        return
+    click.echo(f"fobor {found['version']}")
+    for device, details in found["devices"].items():
+        click.echo(f"{device}: {details}")
+    for row in found["engines"]:
+        click.echo(
+            f"{row['engine']} on {row['device']}: "
+            + (f"not usable: {row['obstacle']}" if row["obstacle"] else "usable")
+        )
+    for name, value in found.get("bundle", {}).items():
+        if value is not None:
+            click.echo(f"{name.replace('_', ' ')}: {', '.join(value) if isinstance(value, list) else value}")
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes fobor's commands in SHELL."""
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer
+    click.echo(completer(context.find_root().command, {}, "fobor", "_FOBOR_COMPLETE").source())

@@ -1,0 +1,67 @@
+"""serve-batch and calibrate."""
+
+import signal
+import threading
+from typing import Any
+
+import click
+
+import fobor
+from fobor.cli.options import PATH, engine_options, given, say
+
+
+@click.command("serve-batch")
+@click.argument("bundle", type=PATH)
+@click.argument("paths", type=PATH, nargs=-1)
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help="A .csv, .jsonl or .parquet file, or - for CSV on standard output.",
+)
+@click.option("--list", "path_lists", type=PATH, multiple=True, help="A text file with one path a line.")
+@click.option("--resume", is_flag=True, help="Finish an earlier run, and score again what has changed.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier result.")
+@click.option(
+    "--sort-into", type=PATH, metavar="DIR", help="File photos under known/CLASS, unknown, review and errors."
+)
+@click.option("--sort-mode", help="copy (default), link or hardlink.")
+@click.option("--dry-run", is_flag=True, help="Show where --sort-into would file each photo, and file none.")
+@click.option("--watch", is_flag=True, help="Keep scoring photos as they arrive, until Ctrl-C or SIGTERM.")
+@click.option("--top", type=int, metavar="K", help="Add the runner-up classes, to K in all.")
+@click.option(
+    "--review", type=float, metavar="RATE", help='Give the most doubtful photos the verdict "review", such as 0.05.'
+)
+@click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page to look at.")
+@click.option("--ray", metavar="ADDRESS|local", help="Score on a Ray cluster.")
+@engine_options
+def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | None, **options: Any) -> None:
+    """Write a row for every photo under PATHS."""
+    stop = threading.Event()
+    if options["watch"]:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+    if report:
+        from fobor.analysis.report import check_report_path
+
+        check_report_path(report)
+        if output == "-":
+            raise click.UsageError("--report reads the result file. Pass -o FILE.")
+    say(fobor.serve_batch(bundle, paths, output, stop=stop, **given(options)))
+    if report:
+        fobor.report_results(bundle, output, report)
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("known", type=PATH, nargs=-1, required=True)
+@click.option("--accept", type=float, help="The share of known photos that should pass. Default: the bundle's.")
+@click.option("--per-class", is_flag=True, help="Give a class its own threshold where it has photos enough.")
+@engine_options
+def calibrate(bundle: str, known: tuple[str, ...], **options: Any) -> None:
+    """Reset BUNDLE's threshold from new KNOWN photos."""
+    from fobor.export.calibration import describe
+
+    say("\n".join(describe(fobor.calibrate(bundle, known, **given(options)))))

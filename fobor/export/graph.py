@@ -1,0 +1,130 @@
+"""torch modules as ONNX. The graph points into the modules' safetensors files, so each weight is stored once."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+from torch import Tensor, nn
+
+from fobor.errors import FoborError
+from fobor.network.weights import save_weights
+
+OPSET = 18
+IR_VERSION = 9  # the newest that TensorRT 10.3 was made for
+BATCH = "batch"
+
+
+def convert(
+    module: nn.Module, example: dict[str, Tensor], outputs: tuple[str, ...], stored: nn.Module, path: Path
+) -> onnx.ModelProto:
+    """A graph with a free batch size. The weights of `stored`, which is `module` or a part of it, are saved at `path`."""
+    state = stored.state_dict(keep_vars=True)
+    save_weights(state, path)
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                _Positional(module, tuple(example), outputs).eval(),
+                tuple(example.values()),
+                input_names=list(example),
+                output_names=list(outputs),
+                dynamic_shapes={"inputs": tuple({0: BATCH} for _ in example)},
+                opset_version=OPSET,
+                optimize=False,  # it would rewrite the weights
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise FoborError(f"this backbone does not export to ONNX ({cause}). Choose another.") from None
+    assert program
+    model = program.model
+    prefix = next(name for name, part in module.named_modules(prefix="module") if part is stored)
+    places = {f"{prefix}.{name}": place for name, place in _places(path).items()}
+    held = {value for name, value in model.graph.initializers.items() if name in places}
+    with _quiet():
+        optimizer.inline(model)
+        optimizer.fold_constants(model, should_fold=lambda node: False if held.intersection(node.inputs) else None)
+    for tidy in (
+        passes.RemoveUnusedNodesPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.ClearMetadataAndDocStringPass(),  # stack traces name this machine's paths
+        passes.RemoveUnusedOpsetsPass(),
+    ):
+        tidy(model)
+    for name, value in model.graph.initializers.items():
+        value.metadata_props.clear()
+        if name in places and (tensor := value.const_value) is not None and tensor.size > 1:
+            value.const_value = ir.ExternalTensor(path.name, *places[name], tensor.dtype, shape=tensor.shape, name=name)
+    proto = ir.to_proto(model)
+    proto.ir_version = IR_VERSION
+    for value in (*proto.graph.input, *proto.graph.output):
+        if value.type.tensor_type.shape.dim[0].HasField("dim_value"):
+            raise FoborError("this backbone fixes its batch size when exported to ONNX. Choose another.")
+        del value.metadata_props[:]
+    return proto
+
+
+def compose(encoder: onnx.ModelProto, head: onnx.ModelProto) -> onnx.ModelProto:
+    """One graph, with the encoder's outputs as the head's inputs of the same name."""
+    links = {value.name for value in head.graph.input}
+    keep = links | {value.name for value in head.graph.output}
+    head = ir.to_proto(_prefixed(ir.from_proto(head), keep))
+    whole = onnx.ModelProto()
+    whole.CopyFrom(encoder)
+    whole.graph.node.extend(head.graph.node)
+    whole.graph.initializer.extend(head.graph.initializer)
+    del whole.graph.output[:], whole.graph.value_info[:]
+    whole.graph.output.extend(head.graph.output)
+    return whole
+
+
+def _prefixed(model: ir.Model, keep: set[str]) -> ir.Model:
+    values = [*model.graph.initializers.values()]
+    for node in model.graph:
+        node.name = f"head.{node.name}"
+        values += node.outputs
+    for value in values:
+        if value.name and value.name not in keep:
+            value.name = f"head.{value.name}"
+    return model
+
+
+class _Positional(nn.Module):
+    """ONNX takes and gives tensors in order, where the modules use names."""
+
+    def __init__(self, module: nn.Module, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:
+        super().__init__()
+        self.module, self.inputs, self.outputs = module, inputs, outputs
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results = self.module(**dict(zip(self.inputs, inputs, strict=True)))
+        return tuple(results[name] for name in self.outputs)
+
+
+def _places(path: Path) -> dict[str, tuple[int, int]]:
+    """The offset and length of each tensor in a safetensors file."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
+    return {name: (8 + size + start, end - start) for name, (start, end) in spans.items()}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's notes are about torch's own internals."""
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(silenced)

@@ -1,0 +1,109 @@
+"""Calibrated int8 for a backbone's linear layers, by SmoothQuant.
+
+CLIP has a few channels hundreds of times larger than the rest, so one scale for a whole activation leaves the rest
+no precision. Each channel is centred, and part of its range is moved into the weights.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fobor.network.encoder import Encoder, EncoderSpec
+from fobor.network.precision import ACTIVATIONS
+from fobor.network.transformer import Block
+
+# The share of a channel's range that moves into the weights.
+MIGRATION = 0.6
+FLOOR = 0.5
+# x86 CPUs without VNNI add pairs of 8-bit products in 16 bits, which saturates unless the weights keep to 7 bits.
+# A GPU's bundle keeps to them too, since it must also be right on a CPU.
+WEIGHT_LIMIT = 63
+# The patch embedding is under 1% of the work, and in int8 most of the error. Swin's position network sees no photo.
+LEFT_FLOAT = re.compile(r"^embed$|patch_embed|cpb_mlp")
+
+
+@dataclass
+class _Inputs:
+    """What each channel of a layer's input has been seen to take."""
+
+    low: Tensor
+    high: Tensor
+    total: Tensor
+    rows: int
+
+
+def quantise(encoder: Encoder, batches: Iterable[np.ndarray], target: str) -> tuple[EncoderSpec, dict[str, Tensor]]:
+    """The spec and weights of `encoder` with every linear layer that sees tokens in int8."""
+    backbone = encoder.backbone
+    seen = _observe(encoder, batches)
+    weights = dict(backbone.state_dict())
+    rescaling = {}
+    for name, inputs in seen.items():
+        weight, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", 0.0)
+        rescaling[name] = gain, shift = _smoothing(inputs, weight, ACTIVATIONS[target])
+        layer = _rounded(weight / gain, bias, shift, inputs.total / inputs.rows * gain + shift)
+        weights |= {f"{name}.{part}": tensor for part, tensor in layer.items()}
+
+    norms = {
+        f"{name}.{linear}": f"{name}.{norm}"
+        for name, block in backbone.named_modules()
+        if isinstance(block, Block)
+        for linear, norm in (("qkv", "norm1"), ("up", "norm2"))
+        if f"{name}.{linear}" in seen
+    }
+    for name, (gain, shift) in rescaling.items():
+        if norm := norms.get(name):
+            weights[f"{norm}.weight"] = weights[f"{norm}.weight"] * gain
+            weights[f"{norm}.bias"] = weights[f"{norm}.bias"] * gain + shift
+        else:
+            weights |= {f"{name}.gain": gain, f"{name}.shift": shift}
+    return replace(encoder.spec, quantised=tuple(seen), folded=tuple(norms), target=target), weights
+
+
+def _observe(encoder: Encoder, batches: Iterable[np.ndarray]) -> dict[str, _Inputs]:
+    seen: dict[str, _Inputs] = {}
+
+    def note(name: str, _layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        if arguments[0].ndim < 3 or arguments[0].shape[1] == 1:  # one row a photo is too little work to matter
+            return
+        rows = arguments[0].flatten(0, -2)
+        low, high = rows.amin(0), rows.amax(0)
+        so_far = seen.get(name, _Inputs(low, high, torch.zeros_like(low), 0))
+        seen[name] = _Inputs(
+            low.minimum(so_far.low), high.maximum(so_far.high), so_far.total + rows.sum(0), so_far.rows + len(rows)
+        )
+
+    layers = [(name, layer) for name, layer in encoder.backbone.named_modules() if type(layer) is nn.Linear]
+    hooks = [
+        layer.register_forward_pre_hook(partial(note, name)) for name, layer in layers if not LEFT_FLOAT.search(name)
+    ]
+    with torch.no_grad():
+        for batch in batches:
+            encoder(torch.from_numpy(batch))
+    for hook in hooks:
+        hook.remove()
+    return seen
+
+
+def _smoothing(inputs: _Inputs, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The gain and shift that take each channel into the range of `dtype`."""
+    reach = (inputs.high - inputs.low) / 2
+    reach = reach.clamp(min=reach.quantile(FLOOR) + 1e-8)  # a channel that has been quiet may yet speak
+    importance = weight.square().mean(0).sqrt()
+    gain = importance.clamp(min=0.05 * importance.median() + 1e-8) ** (1 - MIGRATION) / reach**MIGRATION
+    gain *= 127 / (gain * reach).max()
+    # A whole number, so that the many activations at exactly 0 take no rounding error.
+    return gain, torch.iinfo(dtype).min + 128 - (gain * (inputs.high + inputs.low) / 2).round()
+
+
+def _rounded(weight: Tensor, bias: Tensor | float, shift: Tensor, mean_input: Tensor) -> dict[str, Tensor]:
+    """The bias takes up the shift, and what rounding the weights does to the average output."""
+    scale = weight.abs().amax(1).clamp(min=1e-12) / WEIGHT_LIMIT
+    codes = (weight / scale[:, None]).round()
+    bias = bias + weight @ (mean_input - shift) - (codes @ mean_input) * scale
+    return {"codes": codes.T.contiguous().to(torch.int8), "scale": scale, "bias": bias}

@@ -1,0 +1,34 @@
+"""What every backbone family provides."""
+
+from collections.abc import Collection
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Features = dict[str, Tensor]
+
+
+class Backbone(nn.Module):
+    """Normalised images [N, 3, size, size] -> the features that are wanted, of these:
+
+    - `pooled` [N, W]: what enters `projection`, the final linear layer. Always given.
+    - `patches` [N, P, D]: in the space of the text features, not yet of unit length.
+    - `relevance` [N, P]: each patch's share of attention. Comes only with `patches`.
+    - `layers` [N, L, W']: the mean patch token at some depths.
+    - `offset` [N, C]: the part of a classifier's logits that does not come from `pooled`.
+    """
+
+    projection: nn.Linear
+
+    def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
+        raise NotImplementedError
+
+
+def tapped_blocks(depth: int) -> tuple[int, int]:
+    """The blocks whose outputs make `layers`: the 7th and 10th of 12, and in proportion for other depths."""
+    return max(0, depth * 7 // 12 - 1), max(0, depth * 10 // 12 - 1)
+
+
+def relevance(patch_queries: Tensor, global_key: Tensor) -> Tensor:
+    """[N, P, W], [N, 1, W] -> [N, P]."""
+    return F.softmax((patch_queries.float() * global_key).sum(-1) / patch_queries.shape[-1] ** 0.5, -1)

@@ -1,0 +1,15 @@
+"""Building a timm architecture from a name that may come from a stranger's bundle."""
+
+from typing import Any
+
+from fobor.errors import check, require
+
+
+def build_timm(name: str, options: dict[str, Any]) -> Any:
+    """Only registered architectures with plain options, so nothing is fetched and no file is read."""
+    require("train", "timm")
+    import timm
+
+    check(timm.is_model(name) and "." not in name, f'this timm has no architecture "{name}". Upgrade timm.')
+    check(not any(option.startswith(("pretrained", "cache", "checkpoint")) for option in options), "bad timm options.")
+    return timm.models.model_entrypoint(name)(pretrained=False, **options)

@@ -1,0 +1,39 @@
+"""The encoder and the head as one module, as the served graph has them."""
+
+from typing import Any
+
+import msgspec
+from torch import Tensor, nn
+
+from fobor.network.encoder import Encoder, EncoderSpec
+from fobor.network.head import Head
+from fobor.network.scores.base import HeadSpec
+
+
+class Network(nn.Module):
+    """uint8 [B, side, side, 3] -> the named outputs of the head, or with no head, of the encoder."""
+
+    def __init__(self, encoder: Encoder, head: Head | None, outputs: tuple[str, ...]) -> None:
+        super().__init__()
+        self.encoder, self.head, self.outputs = encoder, head, outputs
+
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        results = self.encoder(pixels)
+        if self.head:
+            results = self.head(**results)
+        return {name: results[name] for name in self.outputs}
+
+
+def load_network(
+    encoder: dict[str, Any],
+    encoder_weights: dict[str, Tensor],
+    head: dict[str, Any] | None,
+    head_weights: dict[str, Tensor],
+    outputs: tuple[str, ...],
+) -> Network:
+    """From the specs and tensors that a bundle stores."""
+    return Network(
+        Encoder(msgspec.convert(encoder, EncoderSpec), encoder_weights),
+        Head(msgspec.convert(head, HeadSpec), head_weights) if head else None,
+        outputs,
+    )

@@ -1,0 +1,93 @@
+"""The encoder: uint8 pixels in, features out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from fobor.errors import choose
+from fobor.network.backbones import FAMILIES
+from fobor.network.backbones.base import Features
+from fobor.network.precision import to_half, to_int8
+from fobor.network.views import View, Views
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """`size` is the plain view's side. The backbone sees that, or `reduced` pixels a side if given.
+
+    `quantised` names the int8 layers, made for `target`, and `folded` those whose input the layer before rescales.
+    """
+
+    family: str
+    options: dict[str, Any]
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    outputs: tuple[str, ...] = ("pooled",)
+    margin: int = 0
+    views: tuple[View, ...] = ()
+    reduced: int | None = None
+    half: bool = False
+    quantised: tuple[str, ...] = ()
+    folded: tuple[str, ...] = ()
+    target: str = "cpu"
+
+
+@contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Modules built in here spend no time or memory on initial weights. Buffers that they work out stay real."""
+    with register_module_parameter_registration_hook(lambda _module, _name, p: nn.Parameter(p.to("meta"), False)):
+        yield
+
+
+class Encoder(nn.Module):
+    """uint8 [B, side, side, 3] -> the spec's outputs in float32, each [B, views, ...]."""
+
+    mean: Tensor
+    gain: Tensor
+    reduce: Tensor | None
+
+    def __init__(self, spec: EncoderSpec, weights: dict[str, Tensor]) -> None:
+        """`weights` are the backbone's."""
+        super().__init__()
+        self.spec = spec
+        with empty_parameters():
+            self.backbone = choose(FAMILIES, spec.family, "backbone family")(**spec.options)
+        to_int8(self.backbone, spec.quantised, spec.folded, spec.target)
+        self.backbone.load_state_dict(weights, assign=True)
+        if spec.half:
+            to_half(self.backbone)
+        self.views = Views(spec.views, spec.size, spec.margin) if spec.views else None
+        self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1))
+        self.register_buffer("gain", 1 / (255 * torch.tensor(spec.std).view(3, 1, 1)))
+        self.register_buffer("reduce", _resampling(spec.size, spec.reduced) if spec.reduced else None)
+        self.requires_grad_(False).eval()
+
+    def forward(self, pixels: Tensor) -> Features:
+        images = pixels.float().permute(0, 3, 1, 2)  # TensorRT takes uint8 only into a cast
+        if self.views:
+            images = self.views(images)
+        if self.reduce is not None:
+            images = ((images @ self.reduce).mT @ self.reduce).mT
+        images = (images - self.mean) * self.gain
+        features = self.backbone(images.half() if self.spec.half else images, self.spec.outputs)
+        features = {name: features[name].float() for name in self.spec.outputs}
+        if "patches" in features:
+            features["patches"] = unit(features["patches"])
+        return {name: value.unflatten(0, (-1, 1 + len(self.spec.views))) for name, value in features.items()}
+
+
+def unit(x: Tensor) -> Tensor:
+    """Rows of length 1."""
+    return x * (x.square().sum(-1, keepdim=True) + 1e-20).rsqrt()
+
+
+def _resampling(size: int, reduced: int) -> Tensor:
+    """An antialiased resize of one axis as a matrix, since TensorRT has no such operator. [size, reduced]."""
+    return F.interpolate(torch.eye(size)[None, None], (size, reduced), mode="bicubic", antialias=True)[0, 0]

@@ -1,0 +1,76 @@
+"""A backbone in half precision, or with int8 linear layers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The activations' type on each target: TensorRT takes only signed ones, and x86 kernels are for unsigned ones.
+ACTIVATIONS = {"cpu": torch.uint8, "gpu": torch.int8}
+
+
+def to_half(backbone: nn.Module) -> None:
+    """Everything but the layer norms, whose sums of squares overflow in half precision."""
+    for module in backbone.modules():
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm) or "RmsNorm" in type(module).__name__:
+            module.register_forward_pre_hook(_in_float)
+            module.register_forward_hook(_out_half)
+        else:
+            module._apply(lambda tensor: tensor.half() if tensor.is_floating_point() else tensor, recurse=False)
+
+
+def _in_float(_module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0].float()
+
+
+def _out_half(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+    return output.half()
+
+
+class Int8Linear(nn.Module):
+    """A linear layer on int8 values. It exports as Q/DQ with no zero points, which every engine runs on integers.
+
+    `gain` and `shift` bring each input channel into the range of `dtype`. They are absent where they are already part
+    of the layer before.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    bias: Tensor
+    gain: Tensor | None
+    shift: Tensor | None
+
+    def __init__(self, inputs: int, outputs: int, dtype: torch.dtype, rescales: bool) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.register_buffer("codes", torch.empty(inputs, outputs, dtype=torch.int8))
+        self.register_buffer("scale", torch.empty(outputs))
+        self.register_buffer("bias", torch.empty(outputs))
+        self.register_buffer("gain", torch.empty(inputs) if rescales else None)
+        self.register_buffer("shift", torch.empty(inputs) if rescales else None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gain is not None and self.shift is not None:
+            x = x * self.gain + self.shift
+        if not torch.onnx.is_in_onnx_export():
+            limits = torch.iinfo(self.dtype)
+            return x.round().clamp(limits.min, limits.max) @ self.codes.to(x.dtype) * self.scale + self.bias
+        one, zero = torch.tensor(1.0), torch.tensor(0, dtype=self.dtype)
+        zeros = torch.zeros(self.scale.shape, dtype=torch.int8)
+        x = _operator(
+            "DequantizeLinear", torch.float32, _operator("QuantizeLinear", self.dtype, x, one, zero), one, zero
+        )
+        return x @ _operator("DequantizeLinear", torch.float32, self.codes, self.scale, zeros, axis=1) + self.bias
+
+
+def _operator(name: str, dtype: torch.dtype, *inputs: Tensor, **attributes: Any) -> Tensor:
+    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
+
+
+def to_int8(backbone: nn.Module, names: Iterable[str], rescaled_before: Iterable[str], target: str) -> None:
+    """Put an empty Int8Linear in the place of each named layer."""
+    folded = set(rescaled_before)
+    for name in names:
+        outputs, inputs = backbone.get_parameter(f"{name}.weight").shape
+        backbone.set_submodule(name, Int8Linear(inputs, outputs, ACTIVATIONS[target], name not in folded))

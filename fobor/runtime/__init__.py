@@ -1,0 +1,1 @@
+"""Bundles, photo loading, engines and the batch pipeline. Needs no torch."""

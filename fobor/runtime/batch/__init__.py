@@ -1,0 +1,1 @@
+"""serve-batch: folders to rows, with resuming, sorting and watching."""

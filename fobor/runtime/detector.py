@@ -1,0 +1,172 @@
+"""A loaded bundle that names photos or calls them unknown."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import tee
+from queue import LifoQueue
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from typing_extensions import Self
+
+from fobor.progress import log
+from fobor.runtime import probe
+from fobor.runtime.bundle import Bundle
+from fobor.runtime.engines import open_engines
+from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
+from fobor.runtime.photos.decode import Source
+from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.worker import Failure
+from fobor.runtime.results import Judge, Result
+from fobor.runtime.streams import batched, threaded_map
+from fobor.storage import PathLike
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A batch of photos: why each could not be read, or None, and the graph's outputs for those that could."""
+
+    paths: list[str | None]
+    failures: list[Failure | None]
+    outputs: Outputs | None
+
+
+class Lanes:
+    """All the lanes of some engines. A batch goes to whichever is free, which shares a run among GPUs."""
+
+    def __init__(self, engines: list[Engine]) -> None:
+        self.count = sum(engine.lanes for engine in engines)
+        self.batch_size = max(engine.batch_size for engine in engines)
+        self._free: LifoQueue[Engine] = LifoQueue()
+        for lane in range(max(engine.lanes for engine in engines)):
+            for engine in engines:
+                if lane < engine.lanes:
+                    self._free.put(engine)
+
+    def run(self, photos: list[np.ndarray]) -> Outputs:
+        engine = self._free.get()
+        try:
+            return engine.run(photos)
+        finally:
+            self._free.put(engine)
+
+    def map(self, photos: Iterable[np.ndarray]) -> Iterator[Outputs]:
+        """The outputs of each batch, in order."""
+        return threaded_map(self.run, batched(photos, self.batch_size), self.count, self.count + 1)
+
+
+class Detector:
+    """Use `Detector.load`. One detector can be shared by threads."""
+
+    def __init__(self, bundle: Bundle, engines: list[Engine], pool: DecodePool, judge: Judge) -> None:
+        self.bundle, self.engines, self.pool, self.judge = bundle, engines, pool, judge
+        self._lanes = Lanes(engines)
+
+    @classmethod
+    def load(
+        cls,
+        bundle: PathLike,
+        *,
+        device: str = "auto",
+        engine: str = "auto",
+        batch_size: int | None = None,
+        workers: int | None = None,
+        threads: int | None = None,
+        throughput: bool = False,
+        trust_engine: bool = False,
+        top: int = 1,
+        review: float = 0.0,
+    ) -> Self:
+        """Check the bundle, start an engine on each device, and check those against the bundle's probe.
+
+        `throughput` sets a CPU up for many photos, where the default answers a single one soonest.
+        """
+        opened = Bundle.open(bundle)
+        judge, pool = Judge(opened.manifest, top, review), DecodePool(workers)
+        engines = open_engines(Graph.of(opened), device, engine, Tuning(batch_size, throughput, threads, trust_engine))
+        pool.start(pool.size if throughput else 1)
+        for each in engines:
+            probe.verify(opened, each)
+        target = "gpu" if engines[0].gpu else "cpu"
+        if opened.manifest.target != target:
+            log.info(
+                "This bundle was made for a %s. One exported with --target %s is faster here.",
+                opened.manifest.target,
+                target,
+            )
+        return cls(opened, engines, pool, judge)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.bundle.manifest.classes
+
+    @property
+    def threshold(self) -> float:
+        return self.bundle.manifest.calibration.threshold
+
+    def describe(self) -> dict[str, str]:
+        """The engine, device and precision really used."""
+        first = self.engines[0]
+        return {"engine": first.name, "device": ", ".join(e.device for e in self.engines), "precision": first.precision}
+
+    def predict(self, photos: "Source | Iterable[Source]") -> list[Result]:
+        """A result for each photo: a path, encoded bytes, a PIL image, or an array of RGB or grey pixels.
+
+        A photo that can't be read gets the verdict "error"; nothing is raised.
+        """
+        return list(self.stream(photos))
+
+    def stream(self, photos: "Source | Iterable[Source]") -> Iterator[Result]:
+        """As `predict`, lazily, in memory that does not grow with the number of photos."""
+        for scored in self.score(photos):
+            yield from self.results(scored)
+
+    def score(self, photos: "Source | Iterable[Source]") -> Iterator[Scored]:
+        """The graph's own outputs, a batch at a time."""
+        sources, names = tee(_as_many(photos))
+        lanes = self._lanes
+        decoded = self.pool.map(self.bundle.manifest.framing.load, sources, ahead=2 * lanes.batch_size)
+        batches = batched(zip(map(_path_of, names), decoded, strict=True), lanes.batch_size)
+        return threaded_map(self._score, batches, lanes.count, lanes.count + 1)
+
+    def results(self, scored: Scored) -> list[Result]:
+        rows = list(zip(scored.paths, scored.failures, strict=True))
+        judged = iter(
+            self.judge([path for path, failure in rows if not failure], scored.outputs) if scored.outputs else ()
+        )
+        return [Result(path, "error", error=failure.cause) if failure else next(judged) for path, failure in rows]
+
+    def warm_up(self) -> None:
+        """Compile and allocate now, so that no later batch waits. For servers and benchmarks."""
+        self.pool.start(self.pool.size)
+        for engine in self.engines:
+            engine.warm_up()
+
+    def close(self) -> None:
+        """Stop the decode workers. Dropping the detector does too."""
+        self.pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _score(self, batch: list[tuple[str | None, np.ndarray | Failure]]) -> Scored:
+        pixels = [item for _, item in batch if not isinstance(item, Failure)]
+        failures = [item if isinstance(item, Failure) else None for _, item in batch]
+        return Scored([path for path, _ in batch], failures, self._lanes.run(pixels) if pixels else None)
+
+
+def _as_many(photos: Any) -> Iterable[Source]:
+    if isinstance(photos, str | bytes | os.PathLike | Image.Image) or (
+        isinstance(photos, np.ndarray) and photos.ndim < 4
+    ):
+        return [photos]
+    return photos
+
+
+def _path_of(source: Source) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None

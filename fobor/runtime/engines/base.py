@@ -1,0 +1,130 @@
+"""The one interface of all engines. An engine runs a graph and holds no scoring arithmetic."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from typing_extensions import Self
+
+from fobor.errors import FoborError
+from fobor.progress import log
+from fobor.runtime.bundle import GRAPH, SERVED, TRT_ENGINE, Bundle
+from fobor.runtime.machine import Gpu, usable_cores
+
+Outputs = dict[str, np.ndarray]
+
+# Counted in views, so TTA takes a quarter as many photos.
+CPU_BATCH, GPU_BATCH = 4, 256
+
+
+class OutOfMemoryError(FoborError):
+    """The device can't hold this batch."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What an engine runs: a bundle's graph, or during export the encoder alone, which has no `head`."""
+
+    path: Path
+    id: str
+    outputs: tuple[str, ...]
+    side: int
+    views: int
+    precision: str
+    encoder: dict[str, Any]
+    head: dict[str, Any] | None = None
+    tolerance: float = 0.0
+    engine_file: Path | None = None
+    engine_built_for: str | None = None
+
+    @classmethod
+    def of(cls, bundle: Bundle, outputs: tuple[str, ...] = SERVED) -> Self:
+        manifest = bundle.manifest
+        return cls(
+            bundle.folder / GRAPH,
+            bundle.graph_id,
+            outputs,
+            manifest.framing.side,
+            manifest.views,
+            manifest.precision,
+            manifest.encoder,
+            manifest.head,
+            manifest.probe_tolerance,
+            bundle.folder / TRT_ENGINE if TRT_ENGINE in bundle.files and outputs == SERVED else None,
+            manifest.engine_built_for,
+        )
+
+    def default_batch(self, on_gpu: bool) -> int:
+        return max(1, (GPU_BATCH if on_gpu else CPU_BATCH) // self.views)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`throughput` favours many photos over the time to one. `threads` is for CPU engines."""
+
+    batch_size: int | None = None
+    throughput: bool = False
+    threads: int | None = None
+    trust_engine: bool = False
+
+
+class Engine(ABC):
+    """`run` may be called from `lanes` threads at once, which is how copies and compute overlap."""
+
+    name: ClassVar[str]
+    devices: ClassVar[tuple[str, ...]]
+    version: str
+    lanes = 1
+
+    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
+        self.graph, self.gpu = graph, gpu
+        self.batch_size = tuning.batch_size or graph.default_batch(gpu is not None)
+        self.threads = tuning.threads or usable_cores()
+
+    @classmethod
+    @abstractmethod
+    def obstacle(cls, device: str) -> str | None:
+        """Why the engine can't be used on "cpu" or "cuda", and what to install. None if it can."""
+
+    @classmethod
+    def suits(cls, graph: Graph) -> bool:
+        """False where it runs the graph more slowly than the next engine in the table, which `auto` then tries first."""
+        return True
+
+    @abstractmethod
+    def execute(self, photos: Sequence[np.ndarray]) -> Outputs:
+        """Run at most `batch_size` photos, each uint8 [side, side, 3]."""
+
+    def warm_up(self) -> None:
+        """Do now whatever would otherwise slow a later batch."""
+        self.run([np.zeros((self.graph.side, self.graph.side, 3), np.uint8)] * self.batch_size)
+
+    def run(self, photos: Sequence[np.ndarray]) -> Outputs:
+        """Any number of photos. Running out of memory halves the batch size for good, and loses none."""
+        parts: list[Outputs] = []
+        done = 0
+        while done < len(photos):
+            batch = photos[done : done + self.batch_size]
+            try:
+                parts.append(self.execute(batch))
+                done += len(batch)
+            except OutOfMemoryError:
+                if len(batch) == 1:
+                    raise OutOfMemoryError(
+                        f"{self.device} has too little free memory for one photo. Free some, or use --device cpu."
+                    ) from None
+                self.batch_size = min(self.batch_size, len(batch) // 2)
+                log.warning("%s ran out of memory; the batch size is now %d.", self.device, self.batch_size)
+        return {name: np.concatenate([part[name] for part in parts]) for name in self.graph.outputs}
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.gpu.index} ({self.gpu.name})" if self.gpu else "cpu"
+
+    @property
+    def precision(self) -> str:
+        """The arithmetic really used, which is not always the graph's."""
+        return "fp32 on fp16 weights" if self.graph.precision == "fp16" and not self.gpu else self.graph.precision

@@ -1,0 +1,77 @@
+"""OpenVINO: the faster CPU engine on x86 with VNNI."""
+
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from queue import SimpleQueue
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fobor.errors import FoborError
+from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
+from fobor.runtime.machine import Gpu, has_vnni
+
+CONVERTER = "openvino.tools.ovc"
+
+
+def import_openvino() -> ModuleType:
+    """Without its model converter, which is the only part with telemetry, and sends an event when imported."""
+    if "openvino" not in sys.modules:
+        sys.modules[CONVERTER] = None  # type: ignore[assignment]
+        try:
+            __import__("openvino")
+        finally:
+            del sys.modules[CONVERTER]
+    return sys.modules["openvino"]
+
+
+class OpenVinoEngine(Engine):
+    name = "openvino"
+    devices = ("cpu",)
+
+    @classmethod
+    def obstacle(cls, device: str) -> str | None:
+        return None if find_spec("openvino") else 'it is not installed. On x86, run: pip install ".[cpu]"'
+
+    @classmethod
+    def suits(cls, graph: Graph) -> bool:
+        """Without VNNI its int8 is no faster than float, and ONNX Runtime's is."""
+        return has_vnni()
+
+    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
+        super().__init__(graph, gpu, tuning)
+        self.ov = import_openvino()
+        self.version = self.ov.__version__
+        config = {
+            # Left to itself it would run the head in bf16, which scores near 1 / C do not survive.
+            "INFERENCE_PRECISION_HINT": "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            "PERFORMANCE_HINT": "THROUGHPUT" if tuning.throughput else "LATENCY",
+            "INFERENCE_NUM_THREADS": self.threads,
+            "ENABLE_CPU_PINNING": False,  # the decode workers, and other programs, share the cores
+        }
+        try:
+            compiled = self._compile(config)
+        except RuntimeError as error:
+            raise FoborError(f"OpenVINO can't load the graph: {' '.join(str(error).split())}") from None
+        self.lanes = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self._requests: SimpleQueue[Any] = SimpleQueue()
+        for _ in range(self.lanes):
+            self._requests.put(compiled.create_infer_request())
+
+    def _compile(self, config: dict[str, Any]) -> Any:
+        core = self.ov.Core()
+        model = core.read_model(self.graph.path)
+        served = self.ov.Model([model.output(name) for name in self.graph.outputs], model.get_parameters())
+        return core.compile_model(served, "CPU", config)
+
+    def execute(self, photos: Sequence[np.ndarray]) -> Outputs:
+        request = self._requests.get()
+        try:
+            request.start_async([np.stack(photos)], share_inputs=True)
+            request.wait()
+            return {name: request.get_tensor(name).data.copy() for name in self.graph.outputs}
+        finally:
+            self._requests.put(request)

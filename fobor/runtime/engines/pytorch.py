@@ -1,0 +1,46 @@
+"""The PyTorch engine's row in the table. The work is in `torch_runner`, so that listing engines needs no torch."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import numpy as np
+
+from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
+from fobor.runtime.machine import Gpu
+
+
+class PyTorchEngine(Engine):
+    name = "pytorch"
+    devices = ("cuda", "cpu")
+
+    @classmethod
+    def obstacle(cls, device: str) -> str | None:
+        if not find_spec("torch"):
+            return "torch is not installed. Run: pip install torch timm"
+        if device == "cuda":
+            import torch
+
+            if not torch.cuda.is_available():
+                return "this build of torch can't use the GPU. Install a CUDA build that suits the driver"
+        return None
+
+    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
+        import torch
+
+        from fobor.runtime.engines.torch_runner import LANES, CpuRunner, CudaRunner
+
+        super().__init__(graph, gpu, tuning)
+        self.version = torch.__version__
+        self.lanes = LANES if gpu else 1
+        self.runner = CudaRunner(graph, gpu.index) if gpu else CpuRunner(graph)
+
+    def execute(self, photos: Sequence[np.ndarray]) -> Outputs:
+        return self.runner.run(photos, self.batch_size)
+
+    def warm_up(self) -> None:
+        self.runner.compile_soon()
+        super().warm_up()
+
+    @property
+    def precision(self) -> str:
+        return "fp32 on int8 values" if self.graph.precision == "int8" else self.graph.precision

@@ -1,0 +1,157 @@
+"""Running the `network` modules themselves: plainly on a CPU, and on a GPU compiled and as CUDA graphs."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from queue import LifoQueue
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from fobor.errors import FoborError
+from fobor.network.composed import load_network
+from fobor.progress import log
+from fobor.runtime.bundle import ENCODER_WEIGHTS, HEAD_WEIGHTS
+from fobor.runtime.engines.base import Graph, OutOfMemoryError, Outputs
+from fobor.runtime.probe import disagreement
+
+LANES = 2
+# Compiling takes about this long, so it waits until the GPU has been as busy. A short run never pays for it.
+COMPILE_AFTER_SECONDS = 20.0
+# Capture is a process-wide state, and so is torch.compile's.
+_CAPTURING = threading.Lock()
+
+Network = Callable[[Tensor], dict[str, Tensor]]
+
+
+def _load(graph: Graph) -> torch.nn.Module:
+    folder = graph.path.parent
+    try:
+        head_weights = load_file(folder / HEAD_WEIGHTS) if graph.head else {}
+        return load_network(graph.encoder, load_file(folder / ENCODER_WEIGHTS), graph.head, head_weights, graph.outputs)
+    except FoborError:
+        raise
+    except Exception as error:  # a manifest that misfits its weights can fail anywhere in a constructor
+        raise FoborError(f"PyTorch can't build the network: {' '.join(str(error).split())[:300]}") from None
+
+
+class CpuRunner:
+    def __init__(self, graph: Graph) -> None:
+        self.network = _load(graph)
+
+    def compile_soon(self) -> None:
+        """The other engines are the fast ones on a CPU."""
+
+    @torch.no_grad()
+    def run(self, photos: Sequence[np.ndarray], full: int) -> Outputs:
+        return {name: value.numpy() for name, value in self.network(torch.from_numpy(np.stack(photos))).items()}
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """A CUDA graph for one batch size, with the tensors that it reads and writes."""
+
+    graph: torch.cuda.CUDAGraph
+    pixels: Tensor
+    outputs: dict[str, Tensor]
+
+
+class _Lane:
+    """A stream for copies, and pinned memory to copy from."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self.pinned = torch.empty(0)
+
+    def upload(self, photos: Sequence[np.ndarray]) -> Tensor:
+        if len(self.pinned) < len(photos):
+            self.pinned = torch.empty((len(photos), *photos[0].shape), dtype=torch.uint8, pin_memory=True)
+        np.stack(photos, out=self.pinned.numpy()[: len(photos)])
+        return self.pinned[: len(photos)].to(self.stream.device, non_blocking=True)
+
+
+class CudaRunner:
+    """Batches are padded to a power of two, each size a CUDA graph. All replay on one stream, and share their memory."""
+
+    def __init__(self, graph: Graph, index: int) -> None:
+        self.graph, self.device = graph, torch.device("cuda", index)
+        try:
+            self.network = _load(graph).to(self.device)
+        except torch.OutOfMemoryError:
+            raise FoborError(f"cuda:{index} has too little free memory for the weights. Free some.") from None
+        self.compiled_for: int | None = None
+        self._stream = torch.cuda.Stream(self.device)
+        self._recordings: dict[int, _Recording] = {}
+        self._busy_seconds = 0.0
+        self._launching = threading.Lock()
+        self._lanes: LifoQueue[_Lane] = LifoQueue()
+        for _ in range(LANES):
+            self._lanes.put(_Lane(self.device))
+
+    def compile_soon(self) -> None:
+        """At the next full batch."""
+        self._busy_seconds = float("inf")
+
+    @torch.no_grad()
+    def run(self, photos: Sequence[np.ndarray], full: int) -> Outputs:
+        lane = self._lanes.get()
+        try:
+            with torch.cuda.stream(lane.stream):
+                pixels = lane.upload(photos)
+                with self._launching:
+                    self._stream.wait_stream(lane.stream)
+                    with torch.cuda.stream(self._stream):
+                        outputs = self._launch(pixels, full)
+                    lane.stream.wait_stream(self._stream)
+                started = time.perf_counter()
+                results = {name: value.cpu().numpy() for name, value in outputs.items()}
+                self._busy_seconds += (time.perf_counter() - started) / LANES
+                return results
+        except torch.OutOfMemoryError as error:
+            with self._launching:
+                self._stream.synchronize()
+                self._recordings.clear()
+            raise OutOfMemoryError(str(error)) from None
+        finally:
+            self._lanes.put(lane)
+
+    def _launch(self, pixels: Tensor, full: int) -> dict[str, Tensor]:
+        rows = len(pixels)
+        size = max(rows, min(full, 1 << (rows - 1).bit_length()))
+        if rows == full != self.compiled_for and self._busy_seconds > COMPILE_AFTER_SECONDS and self.graph.head:
+            self.compiled_for = full
+            self._compile(pixels)
+        if size not in self._recordings:
+            self._recordings[size] = self._record(self.network, pixels.new_zeros((size, *pixels.shape[1:])))
+        recording = self._recordings[size]
+        recording.pixels[:rows].copy_(pixels)
+        recording.graph.replay()
+        return {name: value[:rows].clone() for name, value in recording.outputs.items()}
+
+    def _record(self, network: Network, pixels: Tensor) -> _Recording:
+        with _CAPTURING:
+            network(pixels)  # kernels are chosen, and compiled, outside the capture
+            graph = torch.cuda.CUDAGraph()
+            pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                outputs = network(pixels)
+        return _Recording(graph, pixels, outputs)
+
+    def _compile(self, pixels: Tensor) -> None:
+        """The compiled network takes over the full batches, once it has agreed with the plain one on this batch."""
+        log.info("Compiling for %s.", self.device)
+        expected = {name: value.cpu().numpy() for name, value in self.network(pixels).items()}
+        try:
+            recording = self._record(torch.compile(self.network, dynamic=False, fullgraph=True), pixels.clone())
+        except torch._dynamo.exc.TorchDynamoException as error:
+            log.warning("Going on uncompiled: %s", str(error).splitlines()[0])
+            return
+        recording.graph.replay()
+        got = {name: value.cpu().numpy() for name, value in recording.outputs.items()}
+        if fault := disagreement(got, expected, self.graph.tolerance):
+            log.warning("Going on uncompiled, because when compiled %s.", fault)
+        else:
+            self._recordings[len(pixels)] = recording

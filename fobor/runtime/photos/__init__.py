@@ -1,0 +1,1 @@
+"""The one photo loader, for training, calibration and serving."""

@@ -1,0 +1,75 @@
+"""The one definition of preprocessing: how a picture becomes the square of pixels that a graph takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from fobor.errors import check
+from fobor.runtime.photos.decode import Source, decode
+
+FRAMES = ("crop", "whole")
+FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
+WHOLE_FRAME = (0.0, 0.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Resize the short edge to `resize` and keep the central `size` pixels; with frame "whole", squeeze it all in.
+
+    `margin` more pixels on every side, mirrored where the photo ends, give TTA room to turn.
+    `region` is the part of the photo that counts: left, top, right and bottom, as shares of it.
+    """
+
+    size: int = 224
+    resize: int = 224
+    interpolation: str = "bicubic"
+    frame: str = "crop"
+    margin: int = 0
+    region: tuple[float, float, float, float] = WHOLE_FRAME
+
+    def __post_init__(self) -> None:
+        check(self.frame in FRAMES, f'frame is "{self.frame}". Use crop or whole.')
+        check(self.interpolation in FILTERS, f'"{self.interpolation}" resizing is not supported.')
+        check(0 < self.size <= self.resize <= 4096 and 0 <= self.margin <= self.size, "the input size is impossible.")
+        left, top, right, bottom = self.region
+        check(
+            0 <= left < right <= 1 and 0 <= top < bottom <= 1,
+            "region needs LEFT,TOP,RIGHT,BOTTOM as shares of the photo, such as 0.25,0,0.75,1.",
+        )
+
+    @property
+    def side(self) -> int:
+        """The side of the square that the graph takes."""
+        return self.size + 2 * self.margin
+
+    def load(self, source: Source) -> np.ndarray:
+        """uint8 [side, side, 3]."""
+        return self.cut(self.picture(source))
+
+    def picture(self, source: Source, zoom: float = 1) -> Image.Image:
+        """The region of the photo, with enough pixels to be cut at `zoom` times the input size."""
+        left, top, right, bottom = self.region
+        image = decode(source, zoom * self.resize / min(right - left, bottom - top))
+        if self.region == WHOLE_FRAME:
+            return image
+        x, y = int(left * image.width), int(top * image.height)
+        return image.crop((x, y, max(x + 1, round(right * image.width)), max(y + 1, round(bottom * image.height))))
+
+    def cut(self, image: Image.Image) -> np.ndarray:
+        """Only the pixels that are kept get resampled, so a long strip costs no more than a square."""
+        if self.frame == "whole":
+            scaled = [self.size, self.size]
+        else:
+            scaled = [self.resize * edge // min(image.size) for edge in image.size]
+        starts = [round((edge - self.size) / 2) - self.margin for edge in scaled]
+        (x0, x1), (y0, y1) = [(max(0, at), min(edge, at + self.side)) for at, edge in zip(starts, scaled, strict=True)]
+        (width, height), (across, down) = image.size, scaled
+        box = (x0 * width / across, y0 * height / down, x1 * width / across, y1 * height / down)
+        pixels = np.asarray(image.resize((x1 - x0, y1 - y0), FILTERS[self.interpolation], box))
+        if not self.margin:
+            return pixels
+        left, top = starts
+        return np.pad(
+            pixels, ((y0 - top, top + self.side - y1), (x0 - left, left + self.side - x1), (0, 0)), "symmetric"
+        )

@@ -1,0 +1,52 @@
+"""A decode worker: a process that takes jobs on standard input, so that a crash or a hang ends only itself."""
+
+import faulthandler
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a photo could not be read. It is `lasting` if the file's content is at fault, so a retry is no use."""
+
+    cause: str
+    lasting: bool = True
+
+
+def attempt(job: Callable[[Any], Any], source: Any) -> Any:
+    """The job's result, or a Failure."""
+    try:
+        return job(source)
+    except FileNotFoundError:
+        return Failure("a link to nothing" if os.path.islink(source) else "no such file")
+    except MemoryError:
+        return Failure("not enough memory to decode it", lasting=False)
+    except Exception as error:  # decoders raise every kind of error on damaged files
+        if isinstance(error, OSError) and error.strerror:
+            return Failure(error.strerror, lasting=False)
+        return Failure(" ".join(str(error).split()) or type(error).__name__)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    with open(os.devnull, "w") as nowhere:
+        # C decoders print their complaints, which are in the Failure already.
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    warnings.simplefilter("ignore")
+    Image.MAX_IMAGE_PIXELS = None  # `decode` has its own limit
+    while sys.stdin.buffer.peek(1):
+        job, sources, timeout = pickle.load(sys.stdin.buffer)
+        # The watchdog is a C thread, so it fires even while a decoder holds the interpreter.
+        faulthandler.dump_traceback_later(timeout, exit=True)
+        results = [attempt(job, source) for source in sources]
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(results, replies, protocol=5)
+        replies.flush()

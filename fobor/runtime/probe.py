@@ -1,0 +1,59 @@
+"""A bundle's synthetic probe: pixels with known outputs, run once on each new device."""
+
+import platform
+from contextlib import suppress
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from fobor import cache
+from fobor.errors import FoborError, check
+from fobor.runtime.bundle import BUNDLES, INPUT, PROBE, Bundle
+from fobor.runtime.engines.base import Engine, Outputs
+from fobor.storage import digest
+
+PROBABILITY_TOLERANCE = 0.25
+
+
+def probe_pixels(side: int) -> np.ndarray:
+    """Rings, a chequered gradient and stripes. uint8 [3, side, side, 3]."""
+    y, x = np.mgrid[0 : 1 : side * 1j, 0 : 1 : side * 1j][..., None]  # type: ignore[misc]
+    phase = np.arange(3)
+    rings = np.sin(40 * np.hypot(x - 0.4, y - 0.6) + phase)
+    chequers = np.sign(np.sin(19 * x) * np.sin(23 * y)) * np.cos(3 * x + 2 * y + 2 * phase)
+    stripes = np.sin(30 * x + 6 * np.sin(9 * y + phase))
+    return (127.5 + 120 * np.stack([rings, chequers, stripes])).astype(np.uint8)
+
+
+def disagreement(got: Outputs, expected: Outputs, tolerance: float) -> str | None:
+    """How two runs of one graph differ by more than rounding explains, or None."""
+    for name, limit in (("score", tolerance), ("probabilities", PROBABILITY_TOLERANCE)):
+        if got[name].shape != expected[name].shape or not np.isfinite(got[name]).all():
+            return f"its {name} output is not finite, or has the wrong shape"
+        if not (error := np.abs(got[name] - expected[name]).max()) <= limit:
+            return f"its {name} output is off by {error:.3g}, where {limit:.3g} is allowed"
+    return None
+
+
+def verify(bundle: Bundle, engine: Engine) -> None:
+    """Refuse an engine that gets the probe wrong. A pass is remembered for this bundle, engine and device."""
+    place = (platform.node(), platform.machine(), engine.name, engine.version, engine.device)
+    key = digest(bundle.files, *place)
+    with suppress(FoborError):  # with no cache, the probe runs every time
+        if (cache.section("probes") / key).exists():
+            return
+    try:
+        probe = load_file(bundle.folder / PROBE)
+        side, count = bundle.manifest.framing.side, len(probe["score"])
+        check(probe[INPUT].shape == (count, side, side, 3), "")
+        check(probe["probabilities"].shape == (count, len(bundle.manifest.classes)), "")
+    except (SafetensorError, KeyError, FoborError):
+        raise BUNDLES.damaged(bundle.folder, f"{PROBE} does not fit its manifest") from None
+    if fault := disagreement(engine.run(list(probe[INPUT])), probe, bundle.manifest.probe_tolerance):
+        raise FoborError(
+            f"{engine.name} on {engine.device} fails this bundle's probe: {fault}. "
+            "Choose another --engine, or export with --precision fp32."
+        )
+    with suppress(FoborError, OSError):
+        (cache.section("probes") / key).touch()

@@ -1,0 +1,85 @@
+"""What is said about one photo, and how a graph's outputs become that."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fobor.errors import check
+from fobor.runtime.bundle import Manifest
+from fobor.runtime.engines.base import Outputs
+
+Verdict = Literal["known", "unknown", "review", "error"]
+MAX_TOP = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """`label` is the best class, for an unknown photo too. A higher `score` is more known.
+
+    `percentile` is the share of known photos, 0 to 100, that score lower. `top` holds the best classes with their
+    probabilities, if more than one was asked for. An error has only its `path` and `error`.
+    """
+
+    path: str | None
+    verdict: Verdict
+    label: str | None = None
+    score: float | None = None
+    percentile: float | None = None
+    error: str | None = None
+    top: tuple[tuple[str, float], ...] = ()
+
+
+def margins(probabilities: np.ndarray) -> np.ndarray:
+    """The log odds of the best class over the second. [B, C] -> [B]."""
+    padded = np.pad(probabilities, ((0, 0), (0, 1))).clip(1e-30)
+    second, best = np.partition(padded, -2, axis=1)[:, -2:].T
+    return np.log(best) - np.log(second)
+
+
+class Judge:
+    """Compares scores with the bundle's threshold.
+
+    With `review`, about that share of known photos gets the verdict "review": half for being nearest the threshold,
+    and half for being most torn between two classes. The bounds come from the bundle, not from the photos at hand.
+    """
+
+    def __init__(self, manifest: Manifest, top: int = 1, review: float = 0.0) -> None:
+        check(1 <= top <= MAX_TOP, f"top is {top}. Use 1 to {MAX_TOP}.")
+        check(0 <= review < 1, f"the review rate is {review}. Use a share from 0 to below 1, such as 0.05.")
+        calibration = manifest.calibration
+        self.classes, self.top, self.review = manifest.classes, min(top, len(manifest.classes)), review
+        self.thresholds = np.array(
+            [calibration.class_thresholds.get(name, calibration.threshold) for name in self.classes]
+        )
+        self.known = np.sort(calibration.scores)
+        self.near, self.torn = 0.0, 0.0
+        if review:
+            has_rivals = len(self.classes) > 1
+            self.near = np.quantile(np.abs(self.known - calibration.threshold), review / 2 if has_rivals else review)
+            self.torn = np.quantile(calibration.margins, review / 2) if has_rivals else 0.0
+
+    def __call__(self, paths: list[str | None], outputs: Outputs) -> list[Result]:
+        scores, probabilities = outputs["score"].astype(float), outputs["probabilities"]
+        best = probabilities.argmax(1)
+        clearance = scores - self.thresholds[best]
+        verdicts = np.where(clearance >= 0, "known", "unknown")
+        if self.review:
+            verdicts[(np.abs(clearance) < self.near) | ((clearance >= 0) & (margins(probabilities) < self.torn))] = (
+                "review"
+            )
+        percentiles = (100 * np.searchsorted(self.known, scores) / len(self.known)).round(1)
+        finite = np.isfinite(scores) & np.isfinite(probabilities).all(1)
+        columns = (array.tolist() for array in (finite, verdicts, best, scores, percentiles))
+        return [
+            Result(path, verdict, self.classes[label], score, percentile, None, self._top(row))
+            if is_finite
+            else Result(path, "error", error="its score is not finite. Export with --precision fp32.")
+            for path, row, is_finite, verdict, label, score, percentile in zip(
+                paths, probabilities, *columns, strict=True
+            )
+        ]
+
+    def _top(self, probabilities: np.ndarray) -> tuple[tuple[str, float], ...]:
+        order = np.argsort(-probabilities, kind="stable")[: self.top] if self.top > 1 else ()
+        return tuple((self.classes[label], float(probabilities[label])) for label in order)

@@ -1,0 +1,162 @@
+"""Models and bundles on disk: folders that appear whole, with a format version and a checksum for every file."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from fobor.errors import FoborError, check
+
+PathLike: TypeAlias = str | os.PathLike[str]
+T = TypeVar("T")
+
+FORMAT = 1
+MAX_MANIFEST_BYTES = 256 * 2**20
+MAKERS = {"model": "fobor train", "bundle": "fobor export"}
+# What file managers leave in any folder that has been looked at.
+LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini")
+
+
+@dataclass(frozen=True)
+class _Envelope:
+    format: int
+    checksum: str = ""
+    files: dict[str, str] | None = None
+    content: Any = None
+
+
+def digest(*values: Any) -> str:
+    """SHA-256 of values that JSON can hold."""
+    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    checksum = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum.update(block)
+    return checksum.hexdigest()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".fobor-") as scratch:
+        with (Path(scratch) / "new").open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
+
+
+@dataclass(frozen=True)
+class Store(Generic[T]):
+    """One kind of folder, described by a manifest of type `schema` in `<kind>.json`."""
+
+    kind: str
+    schema: type[T]
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.kind}.json"
+
+    def read(self, folder: Path) -> tuple[T, dict[str, str]]:
+        """The manifest and the files' checksums, once everything has been found intact."""
+        envelope = self._envelope(folder)
+        files = envelope.files or {}
+        if envelope.checksum != digest(files, envelope.content):
+            raise self.damaged(folder, f"{self.manifest} has been edited")
+        for name, checksum in files.items():
+            path = folder / name
+            if "\0" in name or not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+                raise self.damaged(folder, f"{name} lies outside it")
+            if not path.is_file():
+                raise self.damaged(folder, f"{name} is missing")
+            if file_digest(path) != checksum:
+                raise self.damaged(folder, f"{name} is cut short or has been edited")
+        try:
+            return msgspec.convert(envelope.content, self.schema), files
+        except (msgspec.ValidationError, FoborError) as error:
+            raise self.damaged(folder, f"{self.manifest} is not valid ({error})") from None
+
+    def seal(self, folder: Path, content: T, files: dict[str, str] | None = None) -> None:
+        """Write the manifest, over `files` or else all that the folder holds."""
+        if files is None:
+            files = {name: file_digest(folder / name) for name in self._names(folder)}
+        plain = msgspec.json.decode(msgspec.json.encode(content))
+        with replacing(folder / self.manifest) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(_Envelope(FORMAT, digest(files, plain), files, plain))))
+
+    @contextmanager
+    def staging(self, folder: Path) -> Iterator[Path]:
+        """An empty folder that takes the place of `folder` if the block ends well."""
+        folder = folder.resolve()
+        self.check_replaceable(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f".{folder.name}.partial-"))
+        try:
+            (scratch / "new").mkdir()
+            yield scratch / "new"
+            self.check_replaceable(folder)
+            if folder.exists():
+                folder.rename(scratch / "old")
+            (scratch / "new").rename(folder)
+        finally:
+            if (scratch / "old").exists() and not folder.exists():
+                (scratch / "old").rename(folder)
+            shutil.rmtree(scratch)
+
+    def check_replaceable(self, folder: Path) -> None:
+        """Only an empty folder, or one of this kind with nothing added, may be overwritten."""
+        if not folder.exists():
+            return
+        refusal = f"{folder} exists and is not a fobor {self.kind}. Choose another output, or remove it."
+        check(folder.is_dir(), refusal)
+        if not any(folder.iterdir()):
+            return
+        try:
+            ours = self._envelope(folder).files or {}
+        except FoborError:
+            raise FoborError(refusal) from None
+        if foreign := [name for name in self._names(folder) if name not in ours]:
+            raise FoborError(
+                f"{folder} holds {foreign[0]}, which fobor did not write. Move it, or choose another output."
+            )
+
+    def damaged(self, folder: Path, cause: str) -> FoborError:
+        remedy = f"Copy it again, or remake it with `{MAKERS[self.kind]}`."
+        return FoborError(f"the {self.kind} {folder} is damaged: {cause}. {remedy}")
+
+    def _names(self, folder: Path) -> list[str]:
+        paths = (path for path in folder.rglob("*") if not path.is_dir() and not path.name.startswith(LITTER))
+        return sorted({path.relative_to(folder).as_posix() for path in paths} - {self.manifest})
+
+    def _envelope(self, folder: Path) -> _Envelope:
+        path, remedy = folder / self.manifest, f"`{MAKERS[self.kind]}` makes one."
+        check(folder.exists(), f"there is no {self.kind} at {folder}. {remedy}")
+        if not path.is_file():
+            found = next((f"a {kind}, " for kind in MAKERS if (folder / f"{kind}.json").is_file()), "")
+            raise FoborError(f"{folder} is {found}not a {self.kind}: it has no {self.manifest}. {remedy}")
+        if path.is_symlink() or path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise self.damaged(folder, f"{self.manifest} is a link, or is over {MAX_MANIFEST_BYTES >> 20} MB")
+        try:
+            text = path.read_bytes()
+            version = msgspec.json.decode(text, type=_Version).format
+            check(
+                version <= FORMAT, f"{folder} has format {version}, and this fobor reads up to {FORMAT}. Upgrade fobor."
+            )
+            return msgspec.json.decode(text, type=_Envelope)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise self.damaged(folder, f"{self.manifest} can't be read ({error})") from None
+
+
+@dataclass(frozen=True)
+class _Version:
+    format: int

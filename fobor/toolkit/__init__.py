@@ -1,0 +1,1 @@
+"""Prompts, losses, methods, the trainer and the model file."""

@@ -1,0 +1,49 @@
+"""What in a training folder looks wrong: photos under the wrong class, and classes that can't be told apart."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fobor.calib.whitening import class_means
+from fobor.toolkit.model import Shot
+
+MOST_NAMED = 10
+# A photo is suspect when it is this many deviations further toward another class than photos usually are.
+SUSPECT_DEVIATIONS = 3.0
+CONFUSED_SHARE = 0.25
+
+
+def advise(features: np.ndarray, shots: Sequence[Shot], classes: Sequence[str]) -> Iterator[str]:
+    """From the shots' unit `features` [N, D]. Each is compared with the class means, its own taken without it."""
+    bursts = Counter(shot.group for shot in shots)
+    if copies := [shot.name for shot in shots if bursts[shot.group] > 1]:
+        yield f"{len(copies)} photos are near copies of one another, and count as fewer: {_some(copies)}."
+    labels = np.array([shot.label for shot in shots])
+    sizes, rows = np.bincount(labels), np.arange(len(shots))
+    if len(classes) < 2 or not (judged := sizes[labels] >= 3).any():
+        return
+    means = class_means(features, labels)
+    distances = (features**2).sum(1)[:, None] - 2 * features @ means.T + (means**2).sum(1)
+    own = distances[rows, labels] * (sizes / np.maximum(sizes - 1, 1))[labels] ** 2
+    distances[rows, labels] = np.inf
+    rivals, lean = distances.argmin(1), np.log(own.clip(1e-9) / distances.min(1).clip(1e-9))
+
+    mixed = Counter(
+        tuple(sorted(pair)) for pair in zip(labels[judged & (lean > 0)], rivals[judged & (lean > 0)], strict=True)
+    )
+    for (first, second), count in mixed.most_common(MOST_NAMED):
+        if count >= max(3, CONFUSED_SHARE * (sizes[first] + sizes[second])):
+            yield (
+                f'"{classes[first]}" and "{classes[second]}" are hard to tell apart: {count} of their photos look '
+                "more like the other. Add photos that show the difference, or merge them."
+            )
+    usual = np.median(lean[judged])
+    spread = 1.48 * np.median(np.abs(lean[judged] - usual))
+    for row in np.argsort(-np.where(judged, lean, -np.inf))[:MOST_NAMED]:
+        if judged[row] and lean[row] > max(0, usual + SUSPECT_DEVIATIONS * spread):
+            yield f'{shots[row].name} may be mislabelled: it looks like "{classes[rivals[row]]}".'
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (" and others" if len(names) > 4 else "")

@@ -1,0 +1,83 @@
+"""The model: a backbone's weights, text features, and reduced copies of the photos that it was trained on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from safetensors.torch import load_file
+from torch import Tensor
+
+from fobor.network.encoder import EncoderSpec
+from fobor.runtime.photos.framing import Framing
+from fobor.storage import PathLike, Store
+
+BACKBONE_WEIGHTS = "backbone.safetensors"
+TEXTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Shot:
+    """A known photo, kept as photos/<key>.png. Near copies share a `group`. A `val` photo only sets the threshold.
+
+    It is held out in `fold`, and unseen by the prompts numbered `fold` modulo their count. With -1 it never is.
+    """
+
+    key: str
+    name: str
+    label: int
+    group: int
+    val: bool = False
+    fold: int = -1
+
+
+@dataclass(frozen=True)
+class ModelManifest:
+    """`framing` has the margin that the copies were kept with."""
+
+    classes: tuple[str, ...]
+    words: tuple[str, ...]
+    backbone: str
+    method: str
+    seed: int
+    settings: dict[str, Any]
+    framing: Framing
+    encoder: EncoderSpec
+    logit_scale: float
+    shots: tuple[Shot, ...]
+
+
+MODELS = Store("model", ModelManifest)
+
+
+def read_copy(folder: Path, shot: Shot, trim: int) -> np.ndarray:
+    """A shot's pixels, less `trim` on every side."""
+    with Image.open(folder / "photos" / f"{shot.key}.png", formats=["PNG"]) as image:
+        return np.asarray(image.crop((trim, trim, image.width - trim, image.height - trim)))
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    manifest: ModelManifest
+
+    @classmethod
+    def open(cls, path: PathLike) -> "Model":
+        manifest, files = MODELS.read(Path(path))
+        for name in (BACKBONE_WEIGHTS, TEXTS, *(f"photos/{shot.key}.png" for shot in manifest.shots)):
+            if name not in files:
+                raise MODELS.damaged(Path(path), f"{name} is missing")
+        return cls(Path(path), manifest)
+
+    def weights(self) -> dict[str, Tensor]:
+        return load_file(self.folder / BACKBONE_WEIGHTS)
+
+    def texts(self) -> dict[str, Tensor]:
+        """For CLIP: `text` and `frozen` [C, D], `generic` [D], and where they apply `context`, `fold_text` [folds, C, D]
+        and `background` [D]. A classifier has none."""
+        return load_file(self.folder / TEXTS)
+
+    def pixels(self, shot: Shot, margin: int) -> np.ndarray:
+        """What serving would make of the photo, with this margin."""
+        return read_copy(self.folder, shot, self.manifest.framing.margin - margin)

@@ -1,0 +1,56 @@
+"""The training photos themselves: read once, freed of copies, and grouped into bursts and folds."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fobor.calib.folds import assign_folds, find_bursts
+from fobor.errors import FoborError
+from fobor.progress import log, progress
+from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.training import reduced_copy
+from fobor.runtime.photos.worker import Failure
+from fobor.toolkit.dataset import Dataset, Listed, no_photo
+from fobor.toolkit.model import Shot
+
+
+def collect(dataset: Dataset, framing: Framing, pool: DecodePool, folder: Path) -> tuple[list[Shot], list[str]]:
+    """Write a reduced copy of each readable photo under `folder`. Returns the shots and their original files."""
+    (folder / "photos").mkdir()
+    first: dict[str, Listed] = {}
+    thumbnails, failures = [], {}
+    copies = pool.map(partial(reduced_copy, framing), (photo.path for photo in dataset.photos))
+    for photo, copy in zip(dataset.photos, progress(copies, "Reading", "photos", len(dataset.photos)), strict=True):
+        if isinstance(copy, Failure):
+            log.warning("Left out %s: %s", photo.path, copy.cause)
+            failures[photo.label] = f"{photo.name}: {copy.cause}"
+        elif (twin := first.setdefault(copy.key, photo)) is photo:
+            (folder / "photos" / f"{copy.key}.png").write_bytes(copy.png)
+            thumbnails.append(copy.thumbnail)
+        elif twin.label != photo.label:
+            raise FoborError(f"{twin.path} and {photo.path} are the same photo, in two classes. Remove one.")
+        else:
+            log.warning("Left out %s: it is the same photo as %s.", photo.path, twin.path)
+
+    photos = list(first.values())
+    for label in set(failures) - {photo.label for photo in photos if not photo.val}:
+        raise no_photo(dataset.root / dataset.classes[label] if label >= 0 else dataset.root, failures[label])
+    groups = find_bursts(np.stack(thumbnails), np.array([photo.label for photo in photos]))
+    trained = {group for photo, group in zip(photos, groups, strict=True) if not photo.val}
+    shots = []
+    for key, photo, group in zip(first, photos, groups.tolist(), strict=True):
+        if photo.val and group in trained:
+            log.warning("%s is nearly the same as a training photo, so it trains and does not validate.", photo.path)
+        name = photo.name.encode(errors="backslashreplace").decode()
+        shots.append(Shot(key, name, photo.label, group, photo.val and group not in trained))
+    return with_folds(shots), [photo.path for photo in photos]
+
+
+def with_folds(shots: list[Shot]) -> list[Shot]:
+    """Each training shot with the fold in which it is held out."""
+    training = [shot for shot in shots if not shot.val]
+    folds = iter(assign_folds(*np.array([(shot.label, shot.group) for shot in training]).T).tolist())
+    return [shot if shot.val else replace(shot, fold=next(folds)) for shot in shots]

@@ -1,0 +1,172 @@
+"""`fobor train`: class folders in, a model out."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fobor import cache
+from fobor.errors import check, choose
+from fobor.network.weights import save_weights
+from fobor.progress import log
+from fobor.runtime.engines import parse_device
+from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.walk import read_lines
+from fobor.storage import PathLike, digest, file_digest
+from fobor.toolkit import dataset as datasets
+from fobor.toolkit.advice import advise
+from fobor.toolkit.checkpoints import read_prompts
+from fobor.toolkit.features import SECTION, FeatureFeed, ViewEncoder
+from fobor.toolkit.methods import METHODS, Method
+from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, Model, ModelManifest, Shot
+from fobor.toolkit.options import TrainOptions
+from fobor.toolkit.pretrained import Pretrained, choose_classifier, choose_clip
+from fobor.toolkit.prompts import Prompts
+from fobor.toolkit.recipes import settings_for
+from fobor.toolkit.shots import collect
+from fobor.toolkit.tuning import Feed, Texts, Tuner
+
+# The margin kept around each reduced copy, as a share of its side. TTA's turned views reach into it.
+MARGIN_SHARE = 1 / 14
+
+
+def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
+    """Tune prompts on the class folders in `data`, and write a model. The keywords are `TrainOptions`' fields."""
+    options = TrainOptions(**keywords)
+    method, device = choose(METHODS, options.method, "method"), _device(options.device)
+    is_classifier = options.method == "classifier"
+    changes = options.changes()
+    settings_for(method, options.recipe, 2, 2, changes)  # refuses impossible values before any work
+    MODELS.check_replaceable(Path(output))
+    read = datasets.read_unlabelled if is_classifier else datasets.read_classes
+    dataset = read(data, options.val, options.shots, options.seed)
+    words = () if is_classifier else datasets.read_words(dataset.classes, options.class_names)
+    imported = read_prompts(options.prompts) if options.prompts else None
+    pretrained = (choose_classifier if is_classifier else choose_clip)(
+        options.backbone, options.weights and str(options.weights)
+    )()
+    classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
+    framing = replace(
+        pretrained.framing,
+        frame=options.frame or pretrained.framing.frame,
+        region=options.region,
+        margin=round(MARGIN_SHARE * pretrained.framing.size),
+    )
+
+    with MODELS.staging(Path(output)) as folder, DecodePool() as pool:
+        shots, originals = collect(dataset, framing, pool, folder)
+        training = [shot for shot in shots if not shot.val]
+        log.info(
+            "%d classes, %d photos; %s with %s, on %s.",
+            len(classes),
+            len(training),
+            options.method,
+            pretrained.name,
+            device,
+        )
+        if imported:
+            changes |= {"context": imported[0].shape[-2], "per_class": imported[0].ndim == 3}
+        settings = settings_for(method, options.recipe, len(classes), len(training), changes)
+        save_weights(pretrained.weights, folder / BACKBONE_WEIGHTS)
+        texts: dict[str, Tensor] = {}
+        if not is_classifier:
+            prompts = Prompts(pretrained, words, settings, device)
+            texts = fixed_texts(prompts, method, options.seed, imported)
+            if method.class_loss and len(classes) > 1 and not imported:
+                weights_id = file_digest(folder / BACKBONE_WEIGHTS)
+                paths = [path for shot, path in zip(shots, originals, strict=True) if not shot.val]
+                feed = FeatureFeed(
+                    ViewEncoder(pretrained, device),
+                    weights_id,
+                    framing,
+                    folder,
+                    training,
+                    paths,
+                    pool,
+                    settings,
+                    options.seed,
+                )
+                feed.fill()
+                if feed.views:
+                    for line in advise(feed.global_features(), training, classes):
+                        log.warning("%s", line)
+                job = digest(feed.id, training, words, options.method, settings, options.seed)
+                tuner = Tuner(
+                    prompts,
+                    Texts(texts["frozen"], texts.get("background"), pretrained.logit_scale),
+                    method,
+                    settings,
+                    options.seed,
+                )
+                texts |= tuned_texts(tuner, feed, training, cache.section(SECTION) / f"{job}.checkpoint")
+        save_weights(texts, folder / TEXTS)
+        manifest = ModelManifest(
+            classes,
+            words,
+            pretrained.name,
+            options.method,
+            options.seed,
+            asdict(settings),
+            framing,
+            pretrained.spec,
+            pretrained.logit_scale,
+            tuple(shots),
+        )
+        MODELS.seal(folder, manifest)
+    return Model(Path(output), manifest)
+
+
+def fixed_texts(
+    prompts: Prompts, method: Method, seed: int, imported: tuple[Tensor, Tensor | None] | None = None
+) -> dict[str, Tensor]:
+    """The text features that need no tuning."""
+    frozen = prompts.frozen()
+    texts = {"text": frozen, "frozen": frozen, "generic": prompts.generic()}
+    context, background = imported or (None, None)
+    if context is not None:
+        shape = (len(prompts.names), prompts.count, prompts.text.tokens.shape[1])[-context.ndim :]
+        check(
+            context.shape == shape,
+            f"those prompts are {list(context.shape)}, where these classes and this backbone need {list(shape)}.",
+        )
+        texts["text"] = prompts.tuned(context.flatten(0, -2).to(prompts.device))
+    if method.background_prompt or background is not None:
+        texts["background"] = prompts.background(torch.Generator().manual_seed(seed + 1), background)
+    if count := prompts.settings.negative_labels:
+        texts["negatives"] = prompts.negatives(count)
+    return texts
+
+
+def tuned_texts(tuner: Tuner, feed: Feed, shots: list[Shot], checkpoint: Path | None = None) -> dict[str, Tensor]:
+    """The prompts tuned on all the shots, and on all but each fold."""
+    labels, folds = np.array([(shot.label, shot.fold) for shot in shots]).T
+    count = tuner.settings.folds if (folds >= 0).any() else 0
+    members = np.stack([np.ones(len(shots), bool), *((folds < 0) | (folds % count != fold) for fold in range(count))])
+    contexts = tuner.tune(feed, labels, members, checkpoint)
+    text, *fold_texts = (tuner.prompts.tuned(context) for context in contexts)
+    return {"context": contexts[0], "text": text} | ({"fold_text": torch.stack(fold_texts)} if fold_texts else {})
+
+
+def _device(name: str) -> torch.device:
+    gpus = parse_device(name)
+    usable = bool(gpus) and torch.cuda.is_available()
+    check(
+        usable or not name.startswith("cuda"),
+        "this build of torch can't use the GPU. Install a CUDA build, or use --device cpu.",
+    )
+    return torch.device("cuda", gpus[0].index) if usable else torch.device("cpu")
+
+
+def _labels(classifier: Pretrained, path: PathLike | None) -> tuple[str, ...]:
+    count = classifier.spec.options["out"]
+    if not path:
+        return classifier.labels if len(classifier.labels) == count else tuple(map(str, range(count)))
+    names = tuple(read_lines(path))
+    check(
+        len(names) == count,
+        f"{path} has {len(names)} names, and the classifier {count} outputs. Give one a line, in order.",
+    )
+    return names

@@ -1,0 +1,131 @@
+"""The training loop: it moves the prompts' context vectors and nothing else."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from fobor.errors import check
+from fobor.progress import log, progress
+from fobor.storage import replacing
+from fobor.toolkit.losses import Batch
+from fobor.toolkit.methods import Method
+from fobor.toolkit.prompts import Prompts
+from fobor.toolkit.settings import Settings
+
+CHECKPOINT_SECONDS = 30
+
+# (photo numbers, epoch) -> "features" [B, D], "patches" [B, P, D] and "relevance" [B, P]
+Feed = Callable[[list[int], int], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Texts:
+    """The fixed text features that a loss may use, and CLIP's logit scale."""
+
+    frozen: Tensor
+    background: Tensor | None
+    scale: float
+
+    def batch(self, photos: dict[str, Tensor], labels: Tensor, text: Tensor) -> Batch:
+        features, patches = photos["features"], photos["patches"]
+        return Batch(
+            labels,
+            features @ (self.scale * text.T),
+            patches @ (self.scale * text.T),
+            photos["relevance"],
+            self.scale * text[labels] @ text.T,
+            None if self.background is None else patches @ (self.scale * self.background),
+            features @ (self.scale * self.frozen.T),
+        )
+
+
+@dataclass(frozen=True)
+class Tuner:
+    prompts: Prompts
+    texts: Texts
+    method: Method
+    settings: Settings
+    seed: int
+
+    def tune(self, feed: Feed, labels: np.ndarray, members: np.ndarray, checkpoint: Path | None = None) -> Tensor:
+        """One context for each row of `members` [sets, photos], tuned on the photos that the row marks.
+
+        All sets see one stream of batches, so a photo is encoded once for them all. With `checkpoint`, an interrupted
+        run goes on from its last saved step, to the same result.
+        """
+        settings, device = self.settings, self.prompts.device
+        start = self.prompts.initial_context(torch.Generator().manual_seed(self.seed))
+        contexts = start.repeat(len(members), 1, 1).requires_grad_()
+        optimiser = self._optimiser(contexts)
+        first = _restore(checkpoint, contexts, optimiser) if checkpoint and checkpoint.exists() else 0
+        steps, saved = settings.step_count(len(labels)), time.monotonic()
+        batches = islice(enumerate(self._batches(labels)), first, steps)
+        for step, (epoch, chosen) in progress(batches, "Tuning prompts", "steps", steps - first):
+            photos = feed(chosen.tolist(), epoch)
+            optimiser.param_groups[0]["lr"] = self._rate(step, epoch, steps)
+            optimiser.zero_grad()
+            for index, member in enumerate(members[:, chosen]):
+                if member.any():
+                    rows = slice(None) if member.all() else torch.from_numpy(member).to(device)
+                    batch = self.texts.batch(
+                        {name: values[rows] for name, values in photos.items()},
+                        torch.from_numpy(labels[chosen]).to(device)[rows],
+                        self.prompts.tuned(contexts[index]),
+                    )
+                    self.method.loss(batch, settings).backward()
+            optimiser.step()
+            if checkpoint and time.monotonic() - saved > CHECKPOINT_SECONDS:
+                _save(checkpoint, step + 1, contexts, optimiser)
+                saved = time.monotonic()
+        if checkpoint:
+            checkpoint.unlink(missing_ok=True)
+        check(bool(contexts.isfinite().all()), "the prompts diverged. Lower the rate, as with --set rate=0.001.")
+        return contexts.detach()
+
+    def _optimiser(self, contexts: Tensor) -> torch.optim.Optimizer:
+        settings = self.settings
+        if settings.optimiser == "adam":
+            return torch.optim.AdamW([contexts], betas=(settings.momentum, 0.99), weight_decay=settings.weight_decay)
+        return torch.optim.SGD([contexts], momentum=settings.momentum, weight_decay=settings.weight_decay)
+
+    def _rate(self, step: int, epoch: int, steps: int) -> float:
+        """Cosine decay: by the step, or as published by the epoch, after a first one at the warm-up rate."""
+        settings = self.settings
+        if not settings.steps and epoch == 0 and settings.epochs > 1:
+            return settings.warm_up_rate
+        elapsed = step / steps if settings.steps else epoch / settings.epochs
+        return settings.rate * (1 + math.cos(math.pi * elapsed)) / 2
+
+    def _batches(self, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Shuffled epochs. Where classes differ in size, each is drawn equally often."""
+        sizes = np.bincount(labels)[labels]
+        for epoch in count():
+            random = np.random.default_rng([self.seed, epoch])
+            if sizes.min() == sizes.max():
+                order = random.permutation(len(labels))
+            else:
+                order = random.choice(len(labels), len(labels), p=1 / sizes / (1 / sizes).sum())
+            for chosen in np.array_split(order, math.ceil(len(order) / self.settings.batch)):
+                yield epoch, chosen
+
+
+def _save(path: Path, step: int, contexts: Tensor, optimiser: torch.optim.Optimizer) -> None:
+    with replacing(path) as file:
+        file.write(save({"next": torch.tensor(step), "contexts": contexts.detach(), **optimiser.state[contexts]}))
+
+
+def _restore(path: Path, contexts: Tensor, optimiser: torch.optim.Optimizer) -> int:
+    state = load_file(path)
+    step = int(state.pop("next"))
+    contexts.data.copy_(state.pop("contexts"))
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": {0: state}})
+    log.info("Resuming the interrupted training at step %d.", step)
+    return step

@@ -1,0 +1,112 @@
+import json
+import os
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+from safetensors.torch import save_file
+
+import fobor
+from bench.seeded import TINY_VIT, seeded_model
+from fobor.cli import main
+from fobor.runtime.machine import gpus
+from tests.helpers import ROOT, write_classes, write_photos
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
+TINY_VISION = {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "patch_size": 8}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpus():
+        pytest.skip("there is no NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOBOR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def make_clip(tmp_path_factory):
+    """A seeded open_clip model in a folder. Gives its --backbone name, and the library's own module."""
+    open_clip = pytest.importorskip("open_clip")
+
+    def make(vision=TINY_VISION, **extra):
+        folder = tmp_path_factory.mktemp("clip")
+        config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": TINY_TEXT, **extra}
+        (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+        torch.manual_seed(0)
+        model = open_clip.create_model(f"local-dir:{folder}", load_weights=False).eval().requires_grad_(False)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start at 1 and 0, which would hide their misuse
+                parameter += 0.1 * torch.randn_like(parameter)
+        save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+        return f"local-dir:{folder}", model
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(make_clip):
+    return make_clip(quick_gelu=True)[0]
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    """train/, known/ and other/, of generated photos."""
+    root = tmp_path_factory.mktemp("task")
+    write_classes(root / "train")
+    write_classes(root / "known", numbers=range(100, 110))
+    for label in range(10, 16):
+        write_photos(root / "other" / str(label), label, range(3))
+    return root
+
+
+@pytest.fixture(scope="session")
+def model(tiny_clip, task, tmp_path_factory):
+    return fobor.train(task / "train", tmp_path_factory.mktemp("model") / "model", backbone=tiny_clip).folder
+
+
+@pytest.fixture(scope="session")
+def bundle(model):
+    return fobor.export_bundle(model, model.with_name("bundle"), precision="fp32", target="cpu").folder
+
+
+@pytest.fixture
+def own_bundle(bundle, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(bundle, tmp_path / "own.bundle")
+
+
+@pytest.fixture(scope="session")
+def detector(bundle):
+    with fobor.Detector.load(bundle, device="cpu") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def seeded_bundle(tmp_path_factory):
+    """Bundles of a tiny ViT that need no open_clip, by their export options."""
+    folder = tmp_path_factory.mktemp("seeded")
+    source = seeded_model(folder / "model", TINY_VIT, classes=3, shots=8)
+
+    @cache
+    def make(precision, tta=False, target="gpu"):
+        return fobor.export_bundle(source, folder / f"{precision}-{tta}-{target}", precision=precision, tta=tta, target=target)
+
+    return make
+
+
+@pytest.fixture
+def cli():
+    """Runs a command in this process. An exception that escapes it fails the test, as a traceback would."""
+    return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

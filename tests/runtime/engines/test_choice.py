@@ -1,0 +1,82 @@
+"""Choosing an engine, and refusing one."""
+
+import numpy as np
+import pytest
+
+import fobor
+from fobor.runtime import probe
+from fobor.runtime.detector import Lanes
+from fobor.runtime.engines import open_engines
+from fobor.runtime.engines.base import Graph, Tuning
+from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
+from fobor.runtime.machine import Gpu, gpus
+from tests.helpers import photo, run_python
+
+
+@pytest.mark.skipif(bool(gpus()), reason="this machine has a driver")
+@pytest.mark.parametrize("asked", [("--device", "cuda"), ("--engine", "tensorrt"), ("--device", "cuda:1", "--engine", "pytorch")])
+def test_with_no_driver_a_gpu_is_a_one_line_error(seeded_bundle, asked, cli, tmp_path):
+    photo(0).save(tmp_path / "a.png")
+    ran = cli("serve-batch", seeded_bundle("fp32").folder, tmp_path / "a.png", "-o", tmp_path / "rows.csv", *asked)
+    assert ran.exit_code == 1
+    assert ran.stderr.count("\n") == 1
+    assert "no NVIDIA driver" in ran.stderr
+    assert not (tmp_path / "rows.csv").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_onnx_runtime_is_not_let_fall_back_to_the_cpu(seeded_bundle):
+    if not OnnxRuntimeEngine.obstacle("cuda"):
+        pytest.skip("this onnxruntime has a CUDA provider")
+    with pytest.raises(fobor.FoborError, match="CUDA provider"):
+        OnnxRuntimeEngine(Graph.of(seeded_bundle("fp32")), Gpu(0, "absent", "8.9"), Tuning())
+
+
+@pytest.mark.parametrize(("spoil", "cause"), [(lambda x: x + 5, "is off by"), (lambda x: x * np.nan, "not finite")])
+def test_an_engine_that_gets_the_probe_wrong_is_refused(seeded_bundle, spoil, cause, monkeypatch, tmp_path):
+    monkeypatch.setenv("FOBOR_CACHE", str(tmp_path))
+    bundle = seeded_bundle("fp32")
+    engine = open_engines(Graph.of(bundle), "cpu", "auto", Tuning())[0]
+    execute = engine.execute
+    monkeypatch.setattr(engine, "execute", lambda photos: (outputs := execute(photos)) | {"score": spoil(outputs["score"])})
+    for _ in range(2):  # a failure is not remembered as a pass
+        with pytest.raises(fobor.FoborError, match=cause):
+            probe.verify(bundle, engine)
+
+
+def test_several_devices_share_one_run_in_order(seeded_bundle, monkeypatch):
+    graph = Graph.of(seeded_bundle("fp32"))
+    engines = [open_engines(graph, "cpu", "onnxruntime", Tuning(2))[0] for _ in range(2)]
+    photos = list(np.random.default_rng(0).integers(0, 256, (400, graph.side, graph.side, 3), np.uint8))
+    expected, used = engines[0].run(photos)["score"], set()
+    for engine in engines:
+        monkeypatch.setattr(engine, "execute", lambda batch, run=engine.execute: used.add(run) or run(batch))
+    np.testing.assert_array_equal(np.concatenate([part["score"] for part in Lanes(engines).map(photos)]), expected)
+    assert len(used) == 2
+
+
+def test_info_says_why_an_engine_is_not_usable(cli):
+    lines = cli("info").stdout.splitlines()
+    assert "onnxruntime on cpu: usable" in lines
+    assert gpus() or any(line.startswith("tensorrt on cuda: not usable: no NVIDIA driver") for line in lines)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_serving_needs_no_torch_and_reports_to_nobody(seeded_bundle, engine, tmp_path, monkeypatch):
+    if reason := fobor.runtime.engines.ENGINES[engine].obstacle("cpu"):
+        pytest.skip(reason)
+    photo(0).save(tmp_path / "a.png")
+    folder = seeded_bundle("fp32").folder
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("CI", "ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME"):  # the libraries keep quiet under CI by themselves
+        monkeypatch.delenv(name, raising=False)
+    ran = run_python(
+        "import sys, fobor\n"
+        "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and print(event))\n"
+        "print(fobor.Detector.load(sys.argv[1], engine=sys.argv[2], device='cpu').predict(sys.argv[3])[0].label)\n"
+        "print([name for name in sys.modules if 'telemetry' in name or name == 'torch'])",
+        *(folder, engine, tmp_path / "a.png"),
+    )
+    assert ran.stdout == "class 0\n[]\n", ran.stderr
+    assert not list((tmp_path / "home").iterdir()), "telemetry leaves a device identifier in the home folder"
