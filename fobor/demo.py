@@ -51,7 +51,7 @@ def write_samples(folder: Path) -> tuple[Path, Path]:
 def run_demo(
     classes: PathLike | None = None, photos: Iterable[PathLike] = (), output: PathLike = "fobor-output", **training: Any
 ) -> str:
-    """Train, export, score and sort, all into a new folder `output`, numbered if that name is taken. Says where things are."""
+    """Train, export, score and sort into a new folder `output`, numbered if that is taken. Says where things are."""
     photos = Walk(photos).paths
     check(bool(classes) == bool(photos), "give both a folder of class folders and the photos to sort, or neither.")
     names = (f"{output}-{number}" if number > 1 else output for number in count(1))
@@ -66,9 +66,9 @@ def run_demo(
     piles = sorted(
         {path.parent for path in (folder / "sorted").rglob("*") if path.is_file() and path.name != SORTED_MARK}
     )
+    contents = {pile: sorted(os.listdir(pile)) for pile in piles}
     lines = [
-        f"  {pile}: {len(names := sorted(os.listdir(pile)))} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
-        for pile in piles
+        f"  {pile}: {len(held)} ({', '.join(held[:3])}{', ...' * (len(held) > 3)})" for pile, held in contents.items()
     ]
     return "\n".join(
         [

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 T = TypeVar("T")
 
 FORMAT = 1
-MAX_MANIFEST_BYTES = 256 * 2**20
+MAX_TEXT_BYTES = 256 * 2**20
 MAKERS = {"model": "fobor train", "bundle": "fobor export"}
 # What file managers leave in any folder that has been looked at.
 LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini")
@@ -32,6 +32,11 @@ class _Envelope:
     content: Any = None
 
 
+def as_paths(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    """One path or many, as a list."""
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
 def digest(*values: Any) -> str:
     """SHA-256 of values that JSON can hold."""
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
@@ -43,6 +48,13 @@ def file_digest(path: Path) -> str:
         while block := file.read(2**20):
             checksum.update(block)
     return checksum.hexdigest()
+
+
+def check_own_file(path: Path, mark: bytes) -> None:
+    """Refuse to overwrite a file that does not carry fobor's `mark` near its start."""
+    if path.exists():
+        with path.open("rb") as file:
+            check(mark in file.read(1024), f"{path} exists, and fobor did not write it. Choose another name.")
 
 
 @contextmanager
@@ -144,8 +156,8 @@ class Store(Generic[T]):
         if not path.is_file():
             found = next((f"a {kind}, " for kind in MAKERS if (folder / f"{kind}.json").is_file()), "")
             raise FoborError(f"{folder} is {found}not a {self.kind}: it has no {self.manifest}. {remedy}")
-        if path.is_symlink() or path.stat().st_size > MAX_MANIFEST_BYTES:
-            raise self.damaged(folder, f"{self.manifest} is a link, or is over {MAX_MANIFEST_BYTES >> 20} MB")
+        if path.is_symlink() or path.stat().st_size > MAX_TEXT_BYTES:
+            raise self.damaged(folder, f"{self.manifest} is a link, or is over {MAX_TEXT_BYTES >> 20} MB")
         try:
             text = path.read_bytes()
             version = msgspec.json.decode(text, type=_Version).format

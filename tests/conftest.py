@@ -15,7 +15,9 @@ from fobor.cli import main
 from fobor.runtime.machine import gpus
 from tests.helpers import ROOT, write_classes, write_photos
 
-settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
@@ -101,7 +103,9 @@ def seeded_bundle(tmp_path_factory):
 
     @cache
     def make(precision, tta=False, target="gpu"):
-        return fobor.export_bundle(source, folder / f"{precision}-{tta}-{target}", precision=precision, tta=tta, target=target)
+        return fobor.export_bundle(
+            source, folder / f"{precision}-{tta}-{target}", precision=precision, tta=tta, target=target
+        )
 
     return make
 

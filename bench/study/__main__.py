@@ -1,4 +1,4 @@
-"""Print the study's tables as Markdown. The first run encodes the photos and tunes the prompts; later ones take seconds."""
+"""Print the study's tables as Markdown. The first run encodes photos and tunes prompts; later ones take seconds."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -100,9 +100,8 @@ TABLES = {
 
 
 def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) -> None:
-    print(
-        f"| | {' | '.join(task.folder.name for task in tasks)} | mean | AUROC's deviation over seeds | accepted (lowest task) | far FPR95 |"
-    )
+    names = " | ".join(task.folder.name for task in tasks)
+    print(f"| | {names} | mean | AUROC's deviation over seeds | accepted (lowest task) | far FPR95 |")
     print("|---" * (len(tasks) + 5) + "|")
     for name, measure in rows:
         runs = np.array(

@@ -23,7 +23,7 @@ from fobor.export.recording import Recording
 from fobor.network.encoder import unit
 from fobor.network.scores.base import HeadSpec
 from fobor.network.weights import save_weights
-from fobor.runtime.photos.training import thumbnail
+from fobor.runtime.photos.jobs import thumbnail
 from fobor.storage import digest
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Shot

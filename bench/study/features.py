@@ -14,7 +14,7 @@ from fobor import cache
 from fobor.export.known import mild_view
 from fobor.network.encoder import Encoder
 from fobor.progress import progress
-from fobor.runtime.photos.training import random_crop
+from fobor.runtime.photos.jobs import random_crop
 from fobor.runtime.photos.walk import Walk
 from fobor.runtime.streams import batched
 from fobor.storage import digest, file_digest

@@ -17,7 +17,7 @@ from fobor.progress import log, progress
 from fobor.runtime.detector import Detector
 from fobor.runtime.photos.walk import Walk, is_photo_name, locate, read_lines
 from fobor.runtime.results import Result
-from fobor.storage import PathLike
+from fobor.storage import PathLike, as_paths
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ class Evaluation:
                     f"{name:{width}}  {r.photos:6}  {r.fpr95:6.2f}  {r.auroc:6.2f}  {r.false_accepts:7.1f}%"
                     for name, r in rows
                 ),
-                f"{len(self.known)} known photos: {accuracy}; {self.accepted:.1f}% accepted at the threshold {self.threshold:.6g}.",
+                f"{len(self.known)} known photos: {accuracy}; {self.accepted:.1f}% accepted "
+                f"at the threshold {self.threshold:.6g}.",
                 *([f"{self.errors} photos could not be read, and are left out."] if self.errors else []),
             ]
         )
@@ -143,7 +144,7 @@ def _named(unknown: PathLike | Iterable[PathLike] | Mapping[str, PathLike]) -> M
     if isinstance(unknown, Mapping):
         return unknown
     pairs = []
-    for source in map(os.fspath, [unknown] if isinstance(unknown, str | os.PathLike) else unknown):
+    for source in as_paths(unknown):
         name, equals, path = source.partition("=")
         whole = Path(os.path.abspath(source))
         pairs.append(

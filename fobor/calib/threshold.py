@@ -1,7 +1,8 @@
 """A threshold that passes a chosen share of new known photos, and how sure that is.
 
 Of n held-out scores, the k-th lowest passes a share of new ones that follows Beta(n + 1 - k, k), whatever their
-distribution. So the threshold stands at rank (n + 1)(1 - accept), lower than the plain quantile.
+distribution. At rank (n + 1)(1 - accept) that share is right on average, but short about half the time, so the
+threshold stands half a standard deviation of the rank lower.
 """
 
 import math
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 CONFIDENCE = 0.9
+MARGIN = 0.5
+GRID = 20_000
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ def fit_threshold(scores: np.ndarray, accept: float, independent: int | None = N
     count = independent or len(scores)
     rank = (count + 1) * (1 - accept)
     if rank >= 1:
-        # Averaging the order statistics around that rank (Harrell and Davis) steadies it.
-        value = np.sort(scores) @ np.diff(_beta_cdf(rank, count + 1 - rank, np.linspace(0, 1, len(scores) + 1)))
+        rank = max(1, rank - MARGIN * math.sqrt(count * accept * (1 - accept)))
+        value = np.quantile(scores, rank / (count + 1), method="weibull")
     else:
         # Too few photos: go below the lowest, as far as an exponential tail of this spread would need.
         value = scores.min() + (scores.std(ddof=1) if len(scores) > 1 else 0) * math.log(rank)
@@ -44,14 +47,8 @@ def fit_threshold(scores: np.ndarray, accept: float, independent: int | None = N
 
 def share_interval(hits: float, misses: float) -> tuple[float, float]:
     """The central 90% of Beta(hits, misses)."""
-    shares = np.linspace(0, 1, 2001)
-    low, high = np.interp([(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], _beta_cdf(hits, misses, shares), shares)
+    shares = (np.arange(GRID) + 0.5) / GRID
+    logs = (hits - 1) * np.log(shares) + (misses - 1) * np.log1p(-shares)
+    mass = np.exp(logs - logs.max()).cumsum()
+    low, high = shares[np.searchsorted(mass / mass[-1], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])]
     return float(low), float(high)
-
-
-def _beta_cdf(a: float, b: float, at: np.ndarray) -> np.ndarray:
-    edges = np.linspace(0, 1, 20_001)
-    middles = (edges[1:] + edges[:-1]) / 2
-    logs = (a - 1) * np.log(middles) + (b - 1) * np.log1p(-middles)
-    mass = np.concatenate([[0], np.exp(logs - logs.max()).cumsum()])
-    return np.interp(at, edges, mass / mass[-1])

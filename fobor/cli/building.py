@@ -23,8 +23,11 @@ def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, 
     return {name.strip().replace("-", "_"): value for name, _, value in (text.partition("=") for text in texts)}
 
 
-def _percentile(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    return None if text in (None, "off") else click.FLOAT.convert(text, option, context)
+def _percentile(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None or text == "off" else float(text)
+    except ValueError:
+        raise click.BadParameter("use a percentile, such as 90, or off.") from None
 
 
 @click.command()

@@ -1,6 +1,5 @@
 """A bundle's threshold from the scores of known photos: at export, and again on site. Needs no torch."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -44,7 +43,7 @@ def calibration_from(
     overall = fit_threshold(scores, accept, photos)
     best = probabilities.argmax(1)
     ample = np.flatnonzero(np.bincount(best) * photos / len(scores) >= photos_needed(accept)) if per_class else ()
-    own = {classes[label]: fit_threshold(scores[best == label], accept).value for label in ample}
+    own = {classes[int(label)]: fit_threshold(scores[best == label], accept).value for label in ample}
     if per_class:
         log.info(
             "%d of %d classes have the %d photos that a threshold of their own needs.",
@@ -52,8 +51,10 @@ def calibration_from(
             len(classes),
             photos_needed(accept),
         )
-    lists = (tuple(values.tolist()) for values in (scores, margins(probabilities)))
-    return Calibration(accept, overall.value, *lists, source, photos, overall.expected, overall.low, overall.high, own)
+    known, leads = (tuple(values.tolist()) for values in (scores, margins(probabilities)))
+    return Calibration(
+        accept, overall.value, known, leads, source, photos, overall.expected, overall.low, overall.high, own
+    )
 
 
 def describe(calibration: Calibration) -> list[str]:
@@ -66,7 +67,8 @@ def describe(calibration: Calibration) -> list[str]:
     if c.photos < photos_needed(c.accept):
         return [
             f"{basis} At least {c.expected:.0%} of new known photos should pass (90% interval from {c.low:.0%} up).",
-            f"{c.photos} distinct photos are too few to promise {100 * c.accept:g}%, which needs {photos_needed(c.accept)}. {remedy}",
+            f"{c.photos} distinct photos are too few to promise {100 * c.accept:g}%, "
+            f"which needs {photos_needed(c.accept)}. {remedy}",
         ]
     return [f"{basis} Expect {c.expected:.1%} of new known photos to pass (90% interval {c.low:.1%} to {c.high:.1%})."]
 
@@ -85,7 +87,7 @@ def calibrate(
     """
     if accept is not None:
         check_accept(accept)
-    walk = Walk([known] if isinstance(known, str | os.PathLike) else known)
+    walk = Walk(known)
     with Detector.load(bundle, throughput=True, **loading) as detector:
         outputs = []
         for scored in detector.score(progress(list(walk), "Scoring", "photos")):

@@ -8,6 +8,7 @@ from fobor.export.fitting import Fit, HeadFitter
 from fobor.export.recording import Recording
 from fobor.network.scores import fused
 from fobor.progress import log
+from fobor.runtime.results import Judge
 
 FEWEST_TO_CHOOSE_BY = 10
 PHOTO_TERMS = tuple(term for term in fused.TERMS if term.startswith(tuple(fused.SPACES)))
@@ -38,8 +39,9 @@ def choose_fit(fitter: HeadFitter, scores: tuple[str, ...], unknown: np.ndarray)
     return fits[chosen]
 
 
-def report_unknown(fit: Fit, recording: Recording, unknown: np.ndarray, threshold: float) -> str:
-    passed = int((_scores(fit, recording, unknown) >= threshold).sum())
+def report_unknown(fit: Fit, recording: Recording, unknown: np.ndarray, judge: Judge) -> str:
+    results = judge([None] * len(unknown), recording.apply(lambda features: fit.head(**features), unknown))
+    passed = sum(result.verdict == "known" for result in results)
     low, high = share_interval(passed + 1, len(unknown) - passed + 1)
     return (
         f"False accepts: {passed} of {len(unknown)} unknown examples, {passed / len(unknown):.1%} "

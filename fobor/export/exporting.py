@@ -39,6 +39,7 @@ from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.walk import Walk
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.probe import probe_pixels
+from fobor.runtime.results import Judge
 from fobor.storage import PathLike, file_digest
 from fobor.toolkit.model import Model
 
@@ -140,7 +141,7 @@ class _Export:
         for line in describe(calibration):
             log.info("%s", line)
         if len(unknown_rows):
-            log.info("%s", report_unknown(fit, recording, unknown_rows, calibration.threshold))
+            log.info("%s", report_unknown(fit, recording, unknown_rows, Judge(manifest)))
 
     def _sample(self) -> np.ndarray:
         """Shots from all classes in turn: the first part sets int8's ranges, and the last checks the result."""

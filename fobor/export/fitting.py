@@ -146,7 +146,7 @@ class HeadFitter:
         activations = self.recording.small["pooled"][known.places[~known.val & (known.views == 0)], 0].numpy()
         check(
             options.ash is None or bool(activations.min() >= 0),
-            "ASH needs activations that are never negative, as after a ReLU, and this backbone's are signed. Use --react.",
+            "ASH needs activations that are never negative, and this backbone's are signed. Use --react.",
         )
         return _tensors(clip_levels(activations, options.react, options.react_level, options.bats))
 

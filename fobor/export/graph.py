@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -25,11 +26,11 @@ BATCH = "batch"
 def convert(
     module: nn.Module, example: dict[str, Tensor], outputs: tuple[str, ...], stored: nn.Module, path: Path
 ) -> onnx.ModelProto:
-    """A graph with a free batch size. The weights of `stored`, which is `module` or a part of it, are saved at `path`."""
+    """A graph with a free batch size. The weights of `stored`, `module` or a part of it, are saved at `path`."""
     state = stored.state_dict(keep_vars=True)
     save_weights(state, path)
     try:
-        with _quiet():
+        with _quiet(), _plain_attention(module):
             program = torch.onnx.export(
                 _Positional(module, tuple(example), outputs).eval(),
                 tuple(example.values()),
@@ -61,7 +62,9 @@ def convert(
     for name, value in model.graph.initializers.items():
         value.metadata_props.clear()
         if name in places and (tensor := value.const_value) is not None and tensor.size > 1:
-            value.const_value = ir.ExternalTensor(path.name, *places[name], tensor.dtype, shape=tensor.shape, name=name)
+            value.const_value = ir.ExternalTensor(
+                path.name, *places[name], tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
+            )
     proto = ir.to_proto(model)
     proto.ir_version = IR_VERSION
     for value in (*proto.graph.input, *proto.graph.output):
@@ -115,6 +118,19 @@ def _places(path: Path) -> dict[str, tuple[int, int]]:
         header = json.loads(file.read(size))
     spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
     return {name: (8 + size + start, end - start) for name, (start, end) in spans.items()}
+
+
+@contextmanager
+def _plain_attention(module: nn.Module) -> Iterator[None]:
+    """timm's attention, spelled out. The exporter takes the fused form only in four dimensions, and Hiera has five."""
+    fused: list[Any] = [part for part in module.modules() if getattr(part, "fused_attn", False)]
+    for part in fused:
+        part.fused_attn = False
+    try:
+        yield
+    finally:
+        for part in fused:
+            part.fused_attn = True
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Calibrated int8 for a backbone's linear layers, by SmoothQuant.
 
 CLIP has a few channels hundreds of times larger than the rest, so one scale for a whole activation leaves the rest
-no precision. Each channel is centred, and part of its range is moved into the weights.
+no precision. Each channel is shifted, and part of its range is moved into the weights.
 """
 
 import re
@@ -19,7 +19,8 @@ from fobor.network.transformer import Block
 
 # The share of a channel's range that moves into the weights.
 MIGRATION = 0.6
-FLOOR = 0.5
+# A neuron that was quiet on the sample may fire on a new photo, so each gets at least this quantile of the ranges.
+FLOOR = 0.8
 # x86 CPUs without VNNI add pairs of 8-bit products in 16 bits, which saturates unless the weights keep to 7 bits.
 # A GPU's bundle keeps to them too, since it must also be right on a CPU.
 WEIGHT_LIMIT = 63
@@ -93,12 +94,15 @@ def _observe(encoder: Encoder, batches: Iterable[np.ndarray]) -> dict[str, _Inpu
 def _smoothing(inputs: _Inputs, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The gain and shift that take each channel into the range of `dtype`."""
     reach = (inputs.high - inputs.low) / 2
-    reach = reach.clamp(min=reach.quantile(FLOOR) + 1e-8)  # a channel that has been quiet may yet speak
+    reach = reach.clamp(min=reach.quantile(FLOOR) + 1e-8)
     importance = weight.square().mean(0).sqrt()
     gain = importance.clamp(min=0.05 * importance.median() + 1e-8) ** (1 - MIGRATION) / reach**MIGRATION
     gain *= 127 / (gain * reach).max()
+    # A channel's spare room goes to the side that it has been seen to stray to, which after a GELU is upward.
+    mean = inputs.total / inputs.rows
+    below = ((mean - inputs.low + 1e-8) / (inputs.high - inputs.low + 2e-8)).clamp(0, 1)
     # A whole number, so that the many activations at exactly 0 take no rounding error.
-    return gain, torch.iinfo(dtype).min + 128 - (gain * (inputs.high + inputs.low) / 2).round()
+    return gain, (torch.iinfo(dtype).min + 1 + 254 * below - gain * mean).round()
 
 
 def _rounded(weight: Tensor, bias: Tensor | float, shift: Tensor, mean_input: Tensor) -> dict[str, Tensor]:

@@ -56,7 +56,7 @@ class Manifest:
     score: str
     terms: tuple[str, ...]
     target: Literal["cpu", "gpu"]
-    precision: Literal["fp32", "fp16", "int8"]
+    precision: str
     views: int
     encoder: dict[str, Any]
     head: dict[str, Any]

@@ -18,7 +18,7 @@ PROBABILITY_TOLERANCE = 0.25
 
 def probe_pixels(side: int) -> np.ndarray:
     """Rings, a chequered gradient and stripes. uint8 [3, side, side, 3]."""
-    y, x = np.mgrid[0 : 1 : side * 1j, 0 : 1 : side * 1j][..., None]  # type: ignore[misc]
+    y, x = np.mgrid[0 : 1 : side * 1j, 0 : 1 : side * 1j][..., None]
     phase = np.arange(3)
     rings = np.sin(40 * np.hypot(x - 0.4, y - 0.6) + phase)
     chequers = np.sign(np.sin(19 * x) * np.sin(23 * y)) * np.cos(3 * x + 2 * y + 2 * phase)
@@ -38,7 +38,7 @@ def disagreement(got: Outputs, expected: Outputs, tolerance: float) -> str | Non
 
 def verify(bundle: Bundle, engine: Engine) -> None:
     """Refuse an engine that gets the probe wrong. A pass is remembered for this bundle, engine and device."""
-    place = (platform.node(), platform.machine(), engine.name, engine.version, engine.device)
+    place = (platform.node(), platform.machine(), engine.name, str(engine.version), engine.device)
     key = digest(bundle.files, *place)
     with suppress(FoborError):  # with no cache, the probe runs every time
         if (cache.section("probes") / key).exists():

@@ -12,16 +12,15 @@ from torch import Tensor
 
 from fobor import cache
 from fobor.errors import FoborError
-from fobor.network.encoder import Encoder, unit
+from fobor.network.encoder import Encoder, EncoderSpec, unit
 from fobor.progress import log, progress
 from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.jobs import random_crop
 from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.training import random_crop
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.streams import batched
 from fobor.storage import digest, replacing
 from fobor.toolkit.model import Shot, read_copy
-from fobor.toolkit.pretrained import Pretrained
 from fobor.toolkit.settings import Settings
 
 SECTION = "features"
@@ -41,8 +40,8 @@ def _fast_dtype(device: torch.device) -> torch.dtype | None:
 class ViewEncoder:
     """The frozen encoder, giving what the losses need of some pixels."""
 
-    def __init__(self, clip: Pretrained, device: torch.device) -> None:
-        self.encoder = Encoder(replace(clip.spec, outputs=OUTPUTS), clip.weights).to(device)
+    def __init__(self, spec: EncoderSpec, weights: dict[str, Tensor], device: torch.device) -> None:
+        self.encoder = Encoder(replace(spec, outputs=OUTPUTS), weights).to(device)
         self.device, self.dtype = device, _fast_dtype(device)
         self.batch = 64 if device.type == "cuda" else 4
 

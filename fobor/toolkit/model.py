@@ -74,8 +74,10 @@ class Model:
         return load_file(self.folder / BACKBONE_WEIGHTS)
 
     def texts(self) -> dict[str, Tensor]:
-        """For CLIP: `text` and `frozen` [C, D], `generic` [D], and where they apply `context`, `fold_text` [folds, C, D]
-        and `background` [D]. A classifier has none."""
+        """CLIP's `text` and `frozen` [C, D] and `generic` [D]. A classifier has none.
+
+        Where they apply, also `context`, `fold_text` [folds, C, D], `background` [D] and `negatives`.
+        """
         return load_file(self.folder / TEXTS)
 
     def pixels(self, shot: Shot, margin: int) -> np.ndarray:

@@ -152,8 +152,7 @@ def _load_classifier(name: str, weights: str | None) -> Pretrained:
             state = timm.models.load_state_dict(weights, weights_only=True)
             head = timm.models.get_pretrained_cfg(name).classifier
             classes = len(state[f"{head if isinstance(head, str) else head[0]}.weight"])
-            with empty_parameters():
-                model = timm.create_model(name, num_classes=classes)
+            model = timm.create_model(name, num_classes=classes)
             model.load_state_dict(state, assign=True)
         else:
             model = timm.create_model(name, pretrained=True)

@@ -10,8 +10,8 @@ from fobor.calib.folds import assign_folds, find_bursts
 from fobor.errors import FoborError
 from fobor.progress import log, progress
 from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.jobs import reduced_copy
 from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.training import reduced_copy
 from fobor.runtime.photos.worker import Failure
 from fobor.toolkit.dataset import Dataset, Listed, no_photo
 from fobor.toolkit.model import Shot

@@ -46,7 +46,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     words = () if is_classifier else datasets.read_words(dataset.classes, options.class_names)
     imported = read_prompts(options.prompts) if options.prompts else None
     pretrained = (choose_classifier if is_classifier else choose_clip)(
-        options.backbone, options.weights and str(options.weights)
+        options.backbone, str(options.weights) if options.weights else None
     )()
     classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
     framing = replace(
@@ -79,7 +79,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
                 weights_id = file_digest(folder / BACKBONE_WEIGHTS)
                 paths = [path for shot, path in zip(shots, originals, strict=True) if not shot.val]
                 feed = FeatureFeed(
-                    ViewEncoder(pretrained, device),
+                    ViewEncoder(pretrained.spec, pretrained.weights, device),
                     weights_id,
                     framing,
                     folder,

@@ -132,7 +132,8 @@ class ResultFile:
     def _holds(self, row: Row, done: set[bytes]) -> bool:
         check(
             row["run"] == self.run,
-            f"{self.path} was made with another bundle, threshold, --top or --review. Choose another output, or --overwrite.",
+            f"{self.path} was made with another bundle, threshold, --top or --review. "
+            "Choose another output, or --overwrite.",
         )
         key = photo_key(row["path"])
         if key in done or (row["stamp"] != stamp_of(row["path"]) and os.path.lexists(row["path"])):

@@ -19,7 +19,7 @@ MISSING = "missing"
 
 
 def columns(top: int) -> tuple[str, ...]:
-    """`run` names the bundle and options that made the row, and `stamp` the file as it then was: resuming needs both."""
+    """`run` names the bundle and options that made the row, and `stamp` the file as it then was, for resuming."""
     ranked = [name for rank in range(2, top + 1) for name in (f"label_{rank}", f"probability_{rank}")]
     return (*FIRST_COLUMNS, *(["probability", *ranked] if ranked else []), "run", "stamp")
 

@@ -1,6 +1,5 @@
 """`fobor serve-batch`: folders in, a row for every photo out."""
 
-import os
 import threading
 import time
 from collections import Counter
@@ -71,7 +70,7 @@ def serve_batch(
     With `watch` it goes on until `stop` is set. With `ray`, a cluster's address or "local", Ray Data does the scoring.
     The other keywords are `Detector.load`'s.
     """
-    walk = Walk([paths] if isinstance(paths, str | os.PathLike) else paths)
+    walk = Walk(paths)
     walk.paths += [path for listing in path_lists for path in read_path_list(listing)]
     check(bool(walk.paths), "no photos were named. Give a folder or a file, or --list FILE.")
     check(bool(sort_into) or not dry_run, "--dry-run shows what --sort-into would do. Add --sort-into DIR.")

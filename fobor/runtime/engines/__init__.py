@@ -43,6 +43,7 @@ def open_engines(graph: Graph, device: str, engine: str, tuning: Tuning) -> list
     """One engine for each device. What is asked for by name works or is an error; `auto` says what it passes over."""
     size = tuning.batch_size
     check(size is None or 1 <= size <= MAX_BATCH_SIZE, f"the batch size is {size}. Use 1 to {MAX_BATCH_SIZE}.")
+    check(tuning.threads is None or 1 <= tuning.threads <= 1024, f"threads is {tuning.threads}. Use 1 to 1024.")
     preferred = sorted(ENGINES.values(), key=lambda row: (row is PyTorchEngine, not row.suits(graph)))
     candidates = preferred if engine == "auto" else [choose(ENGINES, engine, "engine")]
     chosen_gpus = parse_device(device)

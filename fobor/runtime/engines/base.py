@@ -91,7 +91,7 @@ class Engine(ABC):
 
     @classmethod
     def suits(cls, graph: Graph) -> bool:
-        """False where it runs the graph more slowly than the next engine in the table, which `auto` then tries first."""
+        """False where it is slower on the graph than the next engine in the table, which `auto` then tries first."""
         return True
 
     @abstractmethod

@@ -30,6 +30,10 @@ def decode(source: Source, side: float) -> Image.Image:
         return _to_srgb(_from_array(source))
     if isinstance(source, Image.Image):
         return _to_srgb(ImageOps.exif_transpose(source))
+    check(
+        isinstance(source, str | bytes | os.PathLike),
+        f"a {type(source).__name__} is not a photo. Pass a path, bytes, a PIL image or an array.",
+    )
     with _open(source) as image:
         width, height = image.size
         check(

@@ -7,24 +7,46 @@ from pathlib import Path
 
 from fobor.errors import FoborError, check
 from fobor.runtime.photos.decode import looks_like_photo
-from fobor.storage import PathLike
+from fobor.storage import MAX_TEXT_BYTES, PathLike, as_paths
 
 SUFFIXES = frozenset(
-    [".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic", ".heif", ".hif", ".bmp", ".gif", ".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"]
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".mpo",
+        ".png",
+        ".apng",
+        ".webp",
+        ".avif",
+        ".heic",
+        ".heif",
+        ".hif",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".jp2",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".pnm",
+    ]
 )
 SYSTEM_FOLDERS = frozenset(
     {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 )
-# A folder that holds one of these is fobor's own output: sorted copies, or a model's reduced photos.
 SORTED_MARK = ".fobor-sorted"
+# A folder that holds one of these is fobor's own output: sorted copies, or a model with its reduced photos.
+OWN_MARKS = (SORTED_MARK, "backbone.safetensors")
 
 
 def is_passed_over(folder: str) -> bool:
     """Hidden and system folders, and fobor's own, hold no input."""
     name = os.path.basename(folder)
-    own = (SORTED_MARK, "model.json", "model.safetensors")
-    sorted_copies, *model = (os.path.exists(os.path.join(folder, mark)) for mark in own)
-    return name.startswith(".") or name in SYSTEM_FOLDERS or sorted_copies or all(model)
+    is_own = any(os.path.exists(os.path.join(folder, mark)) for mark in OWN_MARKS)
+    return name.startswith(".") or name in SYSTEM_FOLDERS or is_own
 
 
 class Walk:
@@ -33,8 +55,8 @@ class Walk:
     A file that is named outright always counts. A folder that can't be listed is yielded too, to get its error row.
     """
 
-    def __init__(self, paths: Iterable[PathLike], must_exist: bool = True) -> None:
-        self.paths = [os.fspath(path) for path in paths]
+    def __init__(self, paths: PathLike | Iterable[PathLike], must_exist: bool = True) -> None:
+        self.paths = as_paths(paths)
         self.skipped: Counter[str] = Counter()
         for path in self.paths if must_exist else ():
             check(os.path.lexists(path), f"{path} does not exist.")
@@ -107,6 +129,7 @@ def _is_photo(folder: str, name: str) -> bool:
 
 def read_lines(path: PathLike) -> list[str]:
     """The lines of a text file that a user wrote, less the empty ones."""
+    check(os.stat(path).st_size <= MAX_TEXT_BYTES, f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB. Split it.")
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         check("\0" not in text, "")
@@ -116,7 +139,7 @@ def read_lines(path: PathLike) -> list[str]:
 
 
 def locate(line: str, folder: PathLike) -> str | None:
-    """The file that a line of a list means, quoted or not: found from here, or else from `folder`. None for a comment."""
+    """The file that a line of a list means, quoted or not, from here or else from `folder`. None for a comment."""
     bare = line[1:-1] if len(line) > 1 and line[0] == line[-1] in "\"'" else line
     forms = [line, os.path.expanduser(bare), bare.replace("\\", "/")]
     existing = next(filter(os.path.lexists, forms + [os.path.join(folder, form) for form in forms]), None)

@@ -14,7 +14,9 @@ from tests.helpers import photo, run_python
 
 
 @pytest.mark.skipif(bool(gpus()), reason="this machine has a driver")
-@pytest.mark.parametrize("asked", [("--device", "cuda"), ("--engine", "tensorrt"), ("--device", "cuda:1", "--engine", "pytorch")])
+@pytest.mark.parametrize(
+    "asked", [("--device", "cuda"), ("--engine", "tensorrt"), ("--device", "cuda:1", "--engine", "pytorch")]
+)
 def test_with_no_driver_a_gpu_is_a_one_line_error(seeded_bundle, asked, cli, tmp_path):
     photo(0).save(tmp_path / "a.png")
     ran = cli("serve-batch", seeded_bundle("fp32").folder, tmp_path / "a.png", "-o", tmp_path / "rows.csv", *asked)
@@ -38,7 +40,9 @@ def test_an_engine_that_gets_the_probe_wrong_is_refused(seeded_bundle, spoil, ca
     bundle = seeded_bundle("fp32")
     engine = open_engines(Graph.of(bundle), "cpu", "auto", Tuning())[0]
     execute = engine.execute
-    monkeypatch.setattr(engine, "execute", lambda photos: (outputs := execute(photos)) | {"score": spoil(outputs["score"])})
+    monkeypatch.setattr(
+        engine, "execute", lambda photos: (outputs := execute(photos)) | {"score": spoil(outputs["score"])}
+    )
     for _ in range(2):  # a failure is not remembered as a pass
         with pytest.raises(fobor.FoborError, match=cause):
             probe.verify(bundle, engine)

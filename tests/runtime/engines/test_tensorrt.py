@@ -52,7 +52,9 @@ def test_a_real_engine_builds(trt, seeded_bundle, precision, tta, tmp_path):
     assert {layer.get_input(0).dtype for layer in layers if layer.type == trt.LayerType.NORMALIZATION} == {trt.float32}
     assert any(layer.type == trt.LayerType.QUANTIZE for layer in layers) == (precision == "int8")
     profile = build.batch_profile(builder, graph, graph.default_batch(on_gpu=True))
-    assert [tuple(shape) for shape in profile.get_shape(INPUT)] == [(n, side, side, 3) for n in (1, *[64 if tta else 256] * 2)]
+    assert [tuple(shape) for shape in profile.get_shape(INPUT)] == [
+        (n, side, side, 3) for n in (1, *[64 if tta else 256] * 2)
+    ]
 
     build.build(trt, graph, tmp_path / "engine", None, "8.9")
     assert (tmp_path / "engine").stat().st_size > 20_000
@@ -89,7 +91,9 @@ def check_execution(trt, engine, graph):
 @pytest.mark.parametrize("rtx", [False, True])
 def test_execution_keeps_to_the_real_signatures(trt, host_driver, seeded_bundle, rtx):
     graph = Graph.of(seeded_bundle("fp32"))
-    enqueued = check_execution(trt if rtx else standins.plain_tensorrt(), standins.Engine(graph, 3, "cpu", host_driver), graph)
+    enqueued = check_execution(
+        trt if rtx else standins.plain_tensorrt(), standins.Engine(graph, 3, "cpu", host_driver), graph
+    )
     assert enqueued == 48 if rtx else enqueued <= 24 + 8, "small batches should be replayed, not enqueued"
     gc.collect()
     assert not host_driver.blocks
@@ -105,7 +109,9 @@ def test_buffers_streams_and_graphs_on_the_real_driver(seeded_bundle):
 @pytest.fixture
 def load(trt, host_driver, seeded_bundle, monkeypatch, tmp_path, caplog):
     """Opens the engine class on a new machine, with the real builder. Gives what it said, and the plans it loaded."""
-    graph = replace(Graph.of(seeded_bundle("fp32")), engine_file=tmp_path / "shipped", engine_built_for=build.built_for(trt, CARD))
+    graph = replace(
+        Graph.of(seeded_bundle("fp32")), engine_file=tmp_path / "shipped", engine_built_for=build.built_for(trt, CARD)
+    )
     build.build(trt, graph, graph.engine_file, CARD, "8.9", 2)
     plans = []
 

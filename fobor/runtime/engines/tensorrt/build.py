@@ -56,7 +56,7 @@ def compute_capability(trt: Any, capability: str) -> Any:
 
 
 def built_for(trt: Any, gpu: Gpu | None, capability: str | None = None) -> str:
-    """What an engine is valid for. One from TensorRT-RTX suits every card of a capability, or with none, any recent one."""
+    """What an engine is valid for. TensorRT-RTX's suits every card of a capability, or with none, any recent one."""
     if is_rtx(trt):
         return f"TensorRT-RTX {trt.__version__}, compute capability {capability or (gpu.capability if gpu else 'any')}"
     assert gpu
@@ -67,7 +67,7 @@ def built_for(trt: Any, gpu: Gpu | None, capability: str | None = None) -> str:
 def logger(trt: Any) -> Any:
     """TensorRT keeps the first logger that it is given for the life of the process. This one collects its errors."""
 
-    class Collector(trt.ILogger):  # type: ignore[misc]
+    class Collector(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
@@ -126,8 +126,8 @@ def build(
     timings = cache.section(SECTION) / f"{digest(built_for(trt, gpu, capability))}.timings"
     while True:
         config = configure(trt, builder, graph, largest, capability)
-        timing_cache = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
-        if timing_cache is not None:
+        if not is_rtx(trt):  # which times no kernels
+            timing_cache = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
             config.set_timing_cache(timing_cache, False)
         if (plan := builder.build_serialized_network(network, config)) is not None:
             break
@@ -138,9 +138,9 @@ def build(
         log.warning("The GPU has too little memory for that engine; building one for batches of %d.", largest)
     with replacing(path) as file:
         file.write(memoryview(plan))
-    if timing_cache is not None and (measured := timing_cache.serialize()) is not None:
+    if not is_rtx(trt):
         with replacing(timings) as file:
-            file.write(memoryview(measured))
+            file.write(memoryview(timing_cache.serialize()))
     _own_mark(path).touch()
 
 

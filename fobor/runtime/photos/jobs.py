@@ -1,4 +1,4 @@
-"""What decode workers make of a training photo."""
+"""What decode workers make of a photo for training and for reports."""
 
 import hashlib
 import io
@@ -14,6 +14,7 @@ from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.framing import FILTERS, Framing
 
 THUMBNAIL_SIDE = 24
+PREVIEW_SIDE = 128
 ASPECT_LIMIT = 4 / 3
 
 
@@ -53,3 +54,12 @@ def random_crop(framing: Framing, smallest: float, seed: str, source: Source) ->
     box = (x, y, min(x + width, image.width), min(y + height, image.height))
     pixels = np.asarray(image.resize((framing.size, framing.size), FILTERS[framing.interpolation], box))
     return pixels[:, ::-1].copy() if draw.random() < 0.5 else pixels
+
+
+def preview(framing: Framing, source: Source) -> bytes:
+    """A small JPEG of what the detector sees."""
+    jpeg = io.BytesIO()
+    Image.fromarray(framing.load(source)).resize((PREVIEW_SIDE,) * 2, Image.Resampling.LANCZOS).save(
+        jpeg, "JPEG", quality=80
+    )
+    return jpeg.getvalue()

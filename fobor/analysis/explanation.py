@@ -1,0 +1,94 @@
+"""`fobor explain`: why a bundle gave a photo its verdict, or what training makes of a photo."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fobor.analysis import pictures
+from fobor.errors import FoborError, check, require
+from fobor.runtime.bundle import EXPLAINED, SERVED, Bundle
+from fobor.runtime.engines import open_engines
+from fobor.runtime.engines.base import Graph, Tuning
+from fobor.runtime.photos.decode import Source
+from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.worker import Failure
+from fobor.runtime.results import Judge, Result
+from fobor.storage import PathLike
+
+if TYPE_CHECKING:
+    from fobor.analysis.training_view import TrainingView
+
+CLOSEST = 5
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`terms` add up to the score. `patch_map` [P] is each patch's fit to the label's text, if the score has one."""
+
+    result: Result
+    threshold: float
+    terms: dict[str, float]
+    patch_map: list[float] | None
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        result = self.result
+        return "\n".join(
+            [
+                f'{result.verdict}, closest to "{result.label}": score {result.score:.6g}, against a threshold of '
+                f"{self.threshold:.6g}. {result.percentile:g}% of known photos score lower.",
+                *(["Closest classes:"] if result.top else []),
+                *(f"  {probability:7.1%}  {name}" for name, probability in result.top),
+                "Terms, which add up to the score:",
+                *(f"  {value:+9.4g}  {name}" for name, value in self.terms.items()),
+            ]
+        )
+
+
+def load_one(framing: Framing, photo: Source) -> np.ndarray:
+    with DecodePool(1) as pool:
+        pixels = next(pool.map(framing.load, [photo]))
+    if isinstance(pixels, Failure):
+        raise FoborError(
+            f"{photo if isinstance(photo, str | os.PathLike) else 'the photo'} can't be read: {pixels.cause}"
+        )
+    return pixels
+
+
+def explain(
+    source: PathLike, photo: Source, *, output: PathLike | None = None, label: str | None = None
+) -> "Explanation | TrainingView":
+    """`source` is a bundle or a model. `output` names a PNG to draw in, and `label` a training photo's class."""
+    pictures.check_picture_path(output)
+    if (Path(source) / "model.json").exists():
+        require("train", "torch")
+        from fobor.analysis.training_view import view_training
+
+        return view_training(source, photo, label, output)
+    check(label is None, "--label is for a model. A bundle finds the class itself.")
+    bundle = Bundle.open(source)
+    manifest = bundle.manifest
+    pixels = load_one(manifest.framing, photo)
+    mapped = "patches" in manifest.encoder.get("outputs", ())
+    graph = Graph.of(bundle, SERVED + (EXPLAINED if mapped else EXPLAINED[:1]))
+    outputs = open_engines(graph, "cpu", "auto", Tuning())[0].run([pixels])
+    judge = Judge(manifest, CLOSEST)
+    (result,) = judge([os.fspath(photo) if isinstance(photo, str | os.PathLike) else None], outputs)
+    check(not result.error, f"the photo can't be scored: {result.error}")
+    if output:
+        inner = slice(manifest.framing.margin, manifest.framing.margin + manifest.framing.size)
+        seen = pictures.enlarged(pixels[inner, inner])
+        heat = {f'patches like "{result.label}"': pictures.heat(seen, outputs["patch_map"][0])} if mapped else {}
+        pictures.save_panels({f"{result.verdict}: {result.label}": seen, **heat}, output)
+    return Explanation(
+        result,
+        float(judge.thresholds[outputs["probabilities"][0].argmax()]),
+        dict(zip(manifest.terms, outputs["terms"][0].tolist(), strict=True)),
+        outputs["patch_map"][0].tolist() if mapped else None,
+    )

@@ -1,0 +1,57 @@
+"""The pictures of `fobor explain`: patch values laid over a photo, side by side."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+
+from fobor.errors import check
+from fobor.storage import PathLike, check_own_file, replacing
+
+SIDE, GAP, CAPTION = 336, 8, 26
+MARK = b"Software\0fobor"
+# Dark blue through red to yellow.
+HEAT = np.array([[20, 20, 90], [120, 30, 130], [225, 70, 50], [255, 235, 90]])
+
+
+def check_picture_path(path: PathLike | None) -> None:
+    if path:
+        check(Path(path).suffix.lower() == ".png", f"{path} must end in .png.")
+        check_own_file(Path(path), MARK)
+
+
+def enlarged(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+
+
+def _plane(values: np.ndarray, resampling: Image.Resampling) -> np.ndarray:
+    grid = round(len(values) ** 0.5)
+    return np.asarray(Image.fromarray(values.reshape(grid, grid).astype(np.float32)).resize((SIDE, SIDE), resampling))
+
+
+def heat(photo: Image.Image, values: np.ndarray) -> Image.Image:
+    """One value a patch, from this photo's lowest to its highest."""
+    levels = _plane((values - values.min()) / (np.ptp(values) or 1), Image.Resampling.BILINEAR)
+    colours = np.stack([np.interp(levels, np.linspace(0, 1, len(HEAT)), channel) for channel in HEAT.T], -1)
+    return Image.blend(photo.convert("L").convert("RGB"), Image.fromarray(colours.astype(np.uint8)), 0.6)
+
+
+def spotlight(photo: Image.Image, chosen: np.ndarray) -> Image.Image:
+    """The chosen patches as they are, and the rest dimmed."""
+    light = 0.2 + 0.8 * _plane(chosen, Image.Resampling.NEAREST)[..., None]
+    return Image.fromarray((np.asarray(photo) * light).astype(np.uint8))
+
+
+def save_panels(panels: Mapping[str, Image.Image], path: PathLike) -> None:
+    sheet = Image.new("RGB", (GAP + len(panels) * (SIDE + GAP), SIDE + CAPTION + GAP), "white")
+    for index, (caption, panel) in enumerate(panels.items()):
+        strip = Image.new("RGB", (SIDE, CAPTION), "white")
+        ImageDraw.Draw(strip).text((0, 4), " ".join(caption.split()), "black", ImageFont.load_default(15))
+        sheet.paste(strip, (GAP + index * (SIDE + GAP), 0))
+        sheet.paste(panel, (GAP + index * (SIDE + GAP), CAPTION))
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Software", "fobor")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(path)) as file:
+        sheet.save(file, "PNG", pnginfo=notes)

@@ -1,0 +1,62 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import fobor
+from tests.helpers import CLASSES
+
+
+def test_the_figures_follow_from_the_rows(bundle, detector, task, cli):
+    sets = ["--unknown", f"all={task / 'other'}", "--unknown", task / "other" / "10"]
+    figures = json.loads(cli("eval", bundle, "--known", task / "known", *sets, "--json", "--device", "cpu").stdout)
+    known, unknown = (detector.predict(sorted((task / name).rglob("*.png"))) for name in ("known", "other"))
+    area = 100 * roc_auc_score([1] * 30 + [0] * 18, [result.score for result in known + unknown])
+    assert figures["unknown"]["all"]["auroc"] == pytest.approx(area)
+    assert figures["auroc"] == pytest.approx((area + figures["unknown"]["10"]["auroc"]) / 2)
+    assert figures["accuracy"] == pytest.approx(100 * np.mean([f"/{result.label}/" in result.path for result in known]))
+    assert figures["accepted"] == pytest.approx(100 * np.mean([result.verdict == "known" for result in known]))
+    assert [
+        line.split()[0] for line in cli("eval", bundle, "--known", task / "known", *sets).stdout.splitlines()[1:4]
+    ] == ["all", "10", "average"]
+
+
+def test_image_lists_equal_folders(detector, task, tmp_path):
+    for name in ("known", "other"):
+        paths = sorted((task / name).rglob("*.png"))
+        lines = [
+            f"{os.path.relpath(path, task)} {CLASSES.index(path.parent.name) if name == 'known' else -1}"
+            for path in paths
+        ]
+        (tmp_path / f"{name}.txt").write_text("\r\n".join(lines))
+    listed = fobor.evaluate(detector, tmp_path / "known.txt", tmp_path / "other.txt", root=task)
+    assert listed.as_dict() == fobor.evaluate(detector, task / "known", task / "other").as_dict()
+
+
+def test_explain_a_verdict(bundle, detector, task, cli, tmp_path):
+    path = task / "known" / "nuts" / "100.png"
+    found = json.loads(cli("explain", bundle, path, "-o", tmp_path / "why.png", "--json").stdout)
+    assert sum(found["terms"].values()) == pytest.approx(detector.predict(path)[0].score, abs=1e-3)
+    assert (found["result"]["top"][0][0], len(found["patch_map"])) == ("nuts", 16)
+    assert "global_match" in cli("explain", bundle, path, "-o", tmp_path / "why.png").stdout
+    assert Image.open(tmp_path / "why.png").width > 600
+    assert "fobor did not write it" in cli("explain", bundle, path, "-o", path).stderr
+
+
+def test_explain_a_training_photo(model, task, tmp_path):
+    view = fobor.explain(model, task / "train" / "nuts" / "000.png", output=tmp_path / "how.png")
+    assert (view.label, len(view.background)) == ("nuts", 16)
+    assert all(0.5 <= weight <= 1 for weight in view.abs_weights)
+    assert set() < set(view.confusable) <= {"bolts", "washers"}
+    assert Image.open(tmp_path / "how.png").width > 1300
+
+
+def test_bench_measures_each_usable_engine(bundle, cli):
+    timings = json.loads(cli("bench", bundle, "--seconds", 0.2, "--json").stdout)
+    assert len(timings) == sum(not row["obstacle"] for row in fobor.info()["engines"])
+    for timing in timings:
+        assert timing["error"] is None
+        assert min(timing[name] for name in ("photos_per_second", "latency_ms", "start_up_seconds", "memory_mb")) > 0

@@ -1,0 +1,164 @@
+import os
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fobor
+from fobor import FoborError
+from fobor.toolkit import tuning
+from fobor.toolkit.advice import advise
+from fobor.toolkit.features import ViewEncoder
+from fobor.toolkit.model import Model, Shot
+from tests.helpers import CLASSES, photo, write_classes, write_photos
+
+
+@pytest.fixture
+def train(tiny_clip, task, tmp_path):
+    def run(data=task / "train", name="model", **options):
+        return fobor.train(data, tmp_path / name, backbone=tiny_clip, device="cpu", **options)
+
+    return run
+
+
+@pytest.fixture
+def encoded(monkeypatch, tmp_path):
+    """Counts the views that go through the encoder, from an empty cache."""
+    monkeypatch.setenv("FOBOR_CACHE", str(tmp_path / "cache"))
+    counts, call = [], ViewEncoder.__call__
+    monkeypatch.setattr(ViewEncoder, "__call__", lambda self, pixels: counts.append(len(pixels)) or call(self, pixels))
+    return counts
+
+
+@pytest.mark.parametrize("options", [{}, {"recipe": "paper", "epochs": 2}], ids=["auto", "paper"])
+def test_it_repeats_for_a_seed(train, options):
+    first, again, other = (train(seed=seed, settings={"batch": 8}, **options).texts()["text"] for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+def test_each_method_and_switch_gives_its_own_prompts(train):
+    runs = [{"method": method, "fobor": on} for method in ("locoop", "sct", "mambo", "fa") for on in (True, False)]
+    runs += [{"method": "coop"}, {"method": "zero-shot"}, {"settings": {"abs": "false"}}, {"settings": {"cfr": False}}]
+    texts = [train(epochs=3, **options).texts()["text"] for options in runs]
+    assert len({text.numpy().tobytes() for text in texts}) == len(runs)
+
+
+def test_tuning_lowers_the_class_loss(model):
+    opened = Model.open(model)
+    known, texts = opened.manifest, opened.texts()
+    features = ViewEncoder(known.encoder, opened.weights(), torch.device("cpu"))(
+        [opened.pixels(shot, 0) for shot in known.shots]
+    )
+    labels = torch.tensor([shot.label for shot in known.shots])
+    tuned, frozen = (
+        torch.nn.functional.cross_entropy(known.logit_scale * features["features"] @ texts[name].T, labels)
+        for name in ("text", "frozen")
+    )
+    assert tuned < frozen
+
+
+def test_the_paper_recipe_encodes_fresh_views_and_the_default_only_what_is_new(train, encoded, tmp_path):
+    train(recipe="paper", epochs=3)
+    assert sum(encoded) == 3 * 24
+    train(data := write_classes(tmp_path / "data"))
+    assert sum(encoded) == 4 * 24
+    write_photos(data / "anchors", 7, range(5))
+    assert train(data).manifest.classes == ("anchors", *CLASSES)
+    assert sum(encoded) == 4 * 24 + 5
+
+
+@pytest.mark.parametrize("recipe", ["auto", "paper"])
+def test_an_interrupted_training_keeps_the_old_model_and_resumes_to_the_same_prompts(
+    train, recipe, monkeypatch, tmp_path
+):
+    run = partial(train, recipe=recipe, epochs=6)
+    expected, steps, rate = run().texts()["text"], [], tuning.Tuner._rate
+
+    def interrupted(self, step, *rest):
+        steps.append(step)
+        if steps == [0, 1, 2, 3]:
+            raise KeyboardInterrupt
+        return rate(self, step, *rest)
+
+    monkeypatch.setattr(tuning, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(tuning.Tuner, "_rate", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    assert os.listdir(tmp_path) == ["model"]
+    Model.open(tmp_path / "model")
+    assert torch.equal(run().texts()["text"], expected)
+    assert steps == [0, 1, 2, 3, 3, 4, 5]
+
+
+def test_copies_and_bursts_never_straddle_a_split(train, tmp_path, caplog):
+    data, val = write_classes(tmp_path / "data"), write_classes(tmp_path / "val", numbers=[50])
+    shutil.copy(data / "bolts" / "000.png", data / "bolts" / "copy.png")
+    (data / "nuts" / "broken.jpg").write_bytes(b"\xff\xd8")
+    for folder, lift in ((data, 1), (val, 2)):
+        Image.fromarray(np.asarray(photo(0, 0)) + lift).save(folder / "bolts" / f"z-burst{lift}.png")
+    shots = {shot.name: shot for shot in train(data, val=val).manifest.shots}
+    burst = [shots[f"bolts/{name}.png"] for name in ("000", "z-burst1", "z-burst2")]
+    assert len({(shot.group, shot.fold, shot.val) for shot in burst}) == 1
+    assert "bolts/copy.png" not in shots
+    assert "broken.jpg" in caplog.text
+
+
+def test_one_photo_in_two_classes_is_named(train, tmp_path):
+    data = write_classes(tmp_path / "data")
+    photo(0, 0).save(data / "nuts" / "stray.bmp")
+    with pytest.raises(FoborError, match=r"bolts/000.png and .*nuts/stray.bmp are the same photo"):
+        train(data)
+
+
+def test_odd_names_train(train, tmp_path):
+    names = ["=1+1", "a,b\n'c'", "漢字 é", "x" * 250, os.fsdecode(b"caf\xe9")]
+    assert set(train(write_classes(tmp_path / "data", names, range(2))).manifest.classes) == {*names[:4], "caf\\xe9"}
+
+
+def test_advice_names_a_mislabelled_photo_and_classes_that_are_alike():
+    random = np.random.default_rng(0)
+    centres = random.normal(size=(4, 32))
+    features = centres[[0, 1, 2, 3, 3]].repeat(12, 0) + 0.2 * random.normal(size=(60, 32))
+    features[5] = centres[1]
+    lines = list(advise(features, [Shot("", f"photo{n}", n // 12, n) for n in range(60)], "abcde"))
+    assert 'photo5 may be mislabelled: it looks like "b".' in lines
+    assert [line[:11] for line in lines if "hard to tell apart" in line] == ['"d" and "e"']
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("key", ["ctx", "prompt_learner.ctx", "module.prompt_learner.ctx"])
+def test_research_checkpoints_import_without_running_their_code(train, key, tmp_path):
+    tuned = train(name="tuned", recipe="paper", epochs=2).texts()
+    context = torch.nn.Parameter(tuned["context"])
+    optimiser = torch.optim.SGD([context], 0.1, momentum=0.9)
+    optimiser.state[context]["momentum_buffer"] = torch.zeros(3)
+    state = {key: context.data, "background_prompt_learner.ctx": torch.zeros(64, 16)}
+    scheduler = {"successor": torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 30)}
+    torch.save(
+        {"state_dict": state, "scheduler": scheduler, "trap": Trap(tmp_path / "ran")}, tmp_path / "model.pth.tar-50"
+    )
+    imported = train(prompts=tmp_path / "model.pth.tar-50").texts()
+    torch.testing.assert_close(imported["text"], tuned["text"])
+    assert "background" in imported
+    assert not (tmp_path / "ran").exists()
+
+
+def test_weights_come_from_a_file_and_a_failed_download_says_what_to_do(task, tmp_path, monkeypatch):
+    (tmp_path / "junk.pt").write_bytes(b"junk")
+    with pytest.raises(FoborError, match="does not load as weights of RN50"):
+        fobor.train(task / "train", tmp_path / "model", backbone="RN50", weights=tmp_path / "junk.pt")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    with pytest.raises(FoborError, match=r"Offline, download .* --weights FILE"):
+        fobor.train(task / "train", tmp_path / "model", backbone="RN50")
