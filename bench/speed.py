@@ -1,6 +1,6 @@
 """Time fobor beside stock runtimes, from files to rows. Contenders take turns within one run; each keeps its best.
 
-FOLDER holds train/ with class folders, and test/ with photos. Run nothing else meanwhile.
+FOLDER holds train/ with class folders, test/known/ and test/near/. Run nothing else meanwhile.
 """
 
 import os
@@ -146,6 +146,7 @@ def main(folder: Path, photos: int, rounds: int) -> None:
         show("fobor --help; import click", 1000 * helping, 1000 * bare, "ms")
         seconds, memory = serve(*dict.fromkeys(paths))
         print(f"\nserve-batch, start-up included: {len(set(paths)) / seconds:.1f} photos/s in {memory:.0f} MB.")
+        print(f"--fast:\n{fobor.evaluate(fast, folder / 'test' / 'known', folder / 'test' / 'near', device='cpu')}")
         print(f"The bundle is {fobor.info(bundle)['bundle']['megabytes']} MB.")
 
 

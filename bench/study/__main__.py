@@ -48,6 +48,10 @@ def shapes_table() -> Table:
         yield f"{shots} a class", reshaped(scored(AUTO), shots=shots)
     yield "3 classes of 8", reshaped(scored(AUTO), classes=3, shots=8)
     yield "2 classes", reshaped(scored(AUTO), classes=2)
+
+
+def one_class_table() -> Table:
+    """Each seed draws another class."""
     yield "1 class", reshaped(scored(AUTO), classes=1)
 
 
@@ -67,32 +71,31 @@ def terms_table() -> Table:
     yield "with ReAct at 95", scored(AUTO, react=95)
 
 
+def prompts_alone(method: str, changes: dict[str, object]) -> Measure:
+    """The default's own prompts are tuned already; no others need folds, since no threshold is at stake."""
+    training = Training(method, changes={"folds": 0, **changes}) if changes or method != AUTO.method else AUTO
+    return scored(training, "r-mcm" if method == "mambo" else "gl-mcm")
+
+
 def fobor_table() -> Table:
-    published = {"alpha": 0.2, "beta": 3, "n_class": 2, "n_patch": 3}
-    variants = {
-        "neither": NO_FOBOR,
-        "ABS": {"cfr": False},
-        "CFR": {"abs": False},
-        "both": {},
-        "both, published weights": published,
-    }
-    for name, changes in variants.items():
-        yield name, scored(Training(changes={"folds": 0, **changes}), "gl-mcm")
+    yield "without FoBoR", prompts_alone("locoop", NO_FOBOR)
+    yield "FoBoR, auto's weights", prompts_alone("locoop", {})
+    yield "FoBoR, published weights", prompts_alone("locoop", {"alpha": 0.2, "beta": 3, "n_class": 2, "n_patch": 3})
 
 
 def hosts_table() -> Table:
     for method in ("locoop", "sct", "mambo", "fa"):
-        for suffix, changes in (("", NO_FOBOR), (" + FoBoR", {})):
-            yield (
-                method + suffix,
-                scored(Training(method, changes={"folds": 0, **changes}), "r-mcm" if method == "mambo" else "gl-mcm"),
-            )
+        yield method, prompts_alone(method, NO_FOBOR)
+        yield f"{method} + FoBoR", prompts_alone(method, {})
+    yield "locoop + ABS alone", prompts_alone("locoop", {"cfr": False})
+    yield "locoop + CFR alone", prompts_alone("locoop", {"abs": False})
 
 
 TABLES = {
     "main": main_table,
     "paper": paper_table,
     "shapes": shapes_table,
+    "one-class": one_class_table,
     "terms": terms_table,
     "fobor": fobor_table,
     "hosts": hosts_table,

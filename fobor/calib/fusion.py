@@ -18,6 +18,10 @@ PRIOR = {
 # With one class there is no rival to test a name against.
 UNTESTED_NAME = 0.15
 SEPARATION_POWER = 2
+# These were fitted to tell the classes apart, so a rival is easier for them than a true unknown is, and the more so
+# the fewer the rivals. With this many classes they get no more credit than the best other term, and so in proportion.
+FITTED_ON_RIVALS = ("prompt", "patches", "global_match", "layers_match")
+CLASSES_AT_PAR = 4
 
 
 def fit_fusion(terms: np.ndarray, labels: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:
@@ -33,6 +37,8 @@ def fit_fusion(terms: np.ndarray, labels: np.ndarray, names: tuple[str, ...]) ->
         others[rows, :, labels] = -np.inf
         rivals = others.max(2)
         separation = (centres - rivals.mean(0)) / np.sqrt((spreads**2 + rivals.var(0)) / 2)
+        fitted = np.isin(names, FITTED_ON_RIVALS)
+        separation[fitted] = separation[fitted].clip(max=separation[~fitted].max() * terms.shape[2] / CLASSES_AT_PAR)
         weights *= separation.clip(1e-3) ** SEPARATION_POWER
     weights /= weights.sum() * spreads
     totals = np.einsum("ntc,t->nc", terms, weights.astype(terms.dtype))

@@ -19,7 +19,7 @@ from fobor.export import graph as graphs
 from fobor.export import parity
 from fobor.export.calibration import calibration_from, describe
 from fobor.export.choosing import choose_fit, report_unknown
-from fobor.export.fitting import HeadFitter
+from fobor.export.fitting import Fit, HeadFitter
 from fobor.export.known import Rows, mild_view, view_counts
 from fobor.export.options import ExportOptions
 from fobor.export.plan import Plan, make_plan
@@ -119,6 +119,8 @@ class _Export:
         graph = replace(graph, outputs=SERVED, head=msgspec.to_builtins(fit.head.spec))
         graph = self._save(graphs.compose(encoder_graph, head_graph), graph)
         tolerance = self._prove(graph, Network(reference, fit.head, SERVED), sample, calibration)
+        if options.fast:
+            log.info("%s", self._cost_of_fast(reference, sample[:CHECKED_VIEWS], fit, rows))
         del reference
 
         manifest = Manifest(
@@ -175,9 +177,11 @@ class _Export:
     def _lanes(self, graph: Graph) -> Lanes:
         """On a GPU, PyTorch runs the modules at once, where TensorRT would first build for minutes."""
         on_gpu = self.plan.target == "gpu" and bool(gpus()) and torch.cuda.is_available() and graph.head is None
-        return Lanes(
-            open_engines(graph, *(("cuda", "pytorch") if on_gpu else ("cpu", "auto")), Tuning(throughput=True))
+        engines = open_engines(graph, *(("cuda", "pytorch") if on_gpu else ("cpu", "auto")), Tuning(throughput=True))
+        check(
+            on_gpu or engines[0].name != "pytorch", "no ONNX engine runs the exported graph. Choose another backbone."
         )
+        return Lanes(engines)
 
     def _record(self, graph: Graph) -> tuple[Recording, Rows, np.ndarray]:
         """The shipped encoder's features of the known photos, then of any unknown ones."""
@@ -220,6 +224,19 @@ class _Export:
         (self.folder / files.PROBE).chmod(graph.path.stat().st_mode)
         drift = float(np.abs(probe["score"] - exact["score"]).max())
         return PROBE_SLACK[self.precision] * parity.spread_of(calibration, expected) + 2 * drift
+
+    @torch.no_grad()
+    def _cost_of_fast(self, reduced: Encoder, photos: np.ndarray, fit: Fit, rows: Rows) -> str:
+        whole = replace(reduced.spec, options=self.model.manifest.encoder.options, reduced=None, outputs=("pooled",))
+        pixels = torch.from_numpy(photos[: max(1, len(photos) // self.plan.views)])
+        cosines = torch.cosine_similarity(
+            reduced(pixels)["pooled"], Encoder(whole, self.model.weights())(pixels)["pooled"], -1
+        )
+        right = np.mean(fit.probabilities.argmax(1) == rows.labels[fit.rows])
+        return (
+            f"--fast leaves features at a cosine of {cosines.mean():.3f} to the full size's, and names {right:.1%} of "
+            "the held-out photos right. `fobor eval` on both bundles gives its cost in false accepts."
+        )
 
     def _build_engine(self, graph: Graph) -> str:
         gpu, capability = next(iter(gpus()), None), self.options.compute_capability

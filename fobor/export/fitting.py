@@ -22,7 +22,7 @@ from fobor.network.scores.base import HeadSpec
 # Fewer distinct held-out photos than this say too little about the spread of new ones.
 FEWEST_HELD_OUT = 3
 # A new photo of a class lies about this many times further from a shot than a mild view of that shot does.
-NOVELTY = 2.0
+NOVELTY = 3.25
 
 Tensors = dict[str, Tensor]
 

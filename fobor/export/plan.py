@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fobor.errors import check, choose
+from fobor.errors import check, choose, require
 from fobor.export.options import ExportOptions
 from fobor.network.backbones.vit import regrid
 from fobor.network.encoder import EncoderSpec
@@ -46,6 +46,7 @@ class Plan:
 
 
 def make_plan(model: Model, options: ExportOptions) -> Plan:
+    require("cpu", "onnxruntime")
     known, weights = model.manifest, model.weights()
     on_gpu = options.trt or options.target == "gpu" or (options.target is None and bool(gpus()))
     if options.trt:

@@ -1,5 +1,6 @@
 """The user's class folders: which classes, which files, and what the classes are called."""
 
+import csv
 import os
 import random
 import re
@@ -18,6 +19,7 @@ from fobor.toolkit.prompts import words_of
 TRAIN_NAMES = {"train", "training"}
 VAL_NAMES = {"val", "valid", "validation"}
 OTHER_SPLITS = {"test", "testing", "eval"}
+COLUMN_MARKS = (",", ";", "|")
 MAX_CLASSES = 25_000
 
 
@@ -142,7 +144,7 @@ def _given_words(classes: tuple[str, ...], path: PathLike) -> dict[str, str]:
             raise FoborError(f'{path} must be like {{"folder": "words"}} ({error}).') from None
     # The longest name first, so that "pear 2" is not read as "pear" with the words "2".
     names = "|".join(re.escape(name) for name in sorted(folders, key=len, reverse=True))
-    row = re.compile(rf"""(["']?)({names})\1(?:\s*[,;:=|\t]\s*|\s+|$)(.*)""", re.IGNORECASE)
+    row = re.compile(rf"""(["']?)({names})\1(?: *([,;:=|\t])|\s+|$)(.*)""", re.IGNORECASE)
     spelled = {name.lower(): name for name in folders}
     given: dict[str, str] = {}
     strays = []
@@ -151,7 +153,11 @@ def _given_words(classes: tuple[str, ...], path: PathLike) -> dict[str, str]:
             strays.append(line)
             continue
         name = match[2] if match[2] in folders else spelled[match[2].lower()]
-        words = match[3].rstrip(",;\t ").strip("\"'").strip() or name
+        # A spreadsheet may have further columns.
+        cells = next(
+            csv.reader([match[4]], delimiter=match[3] if match[3] in COLUMN_MARKS else "\t", skipinitialspace=True)
+        )
+        words = next((cell.strip("' ") for cell in cells if cell.strip()), name)
         check(given.setdefault(name, words) == words, f'{path} gives "{name}" two names. Keep one line for it.')
     if not given and len(lines) == len(folders) and not any(re.search(r"[,;:=\t]", line) for line in lines):
         by_number = sorted(folders, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name).lower())

@@ -47,8 +47,16 @@ def test_a_term_that_knows_nothing_gets_no_weight():
     random, labels = np.random.default_rng(0), np.arange(80) % 5
     terms = random.normal(size=(80, 2, 5))
     terms[np.arange(80), 1, labels] += 5
-    name, match = fit_fusion(terms, labels, ("name", "global_match"))["term_weights"]
-    assert name < 1e-3 * match
+    name, distance = fit_fusion(terms, labels, ("name", "global_distance"))["term_weights"]
+    assert name < 1e-3 * distance
+
+
+def test_with_two_classes_telling_them_apart_earns_no_weight_over_distance():
+    random, labels = np.random.default_rng(0), np.arange(80) % 2
+    terms = random.normal(size=(80, 2, 2))
+    terms[np.arange(80), :, labels] += [40, 4]
+    match, distance = fit_fusion(terms, labels, ("global_match", "global_distance"))["term_weights"]
+    assert match < distance / 2
 
 
 @pytest.mark.parametrize("rows", [20, 400])

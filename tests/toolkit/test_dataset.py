@@ -53,6 +53,7 @@ def test_shots_are_a_seeded_sample(task):
     "text",
     [
         "0,hex bolt\nSKU-4471,café nut\nn01440764,tench",
+        'folder,name,state\n0,hex bolt,checked\nSKU-4471,"café nut",checked\nn01440764,tench,',
         "\ufefffolder;name\r\n0;hex bolt;\r\nSKU-4471;café nut;\r\n;;\r\nn01440764;tench;\r\n\r\n",
         'n01440764\ttench\n"SKU-4471","cafe\u0301 nut"\n# a note\n0: hex_bolt\n',
         "0 hex bolt\rsku-4471 = café nut\rn01440764 tench\rn01443537 goldfish\r",

@@ -75,6 +75,7 @@ def serve_batch(
     check(bool(walk.paths), "no photos were named. Give a folder or a file, or --list FILE.")
     check(bool(sort_into) or not dry_run, "--dry-run shows what --sort-into would do. Add --sort-into DIR.")
     check(not (ray and watch), "--watch runs on one machine. Leave out --ray.")
+    check(not (loading and isinstance(bundle, Detector)), f"pass {', '.join(loading)} to Detector.load instead.")
     sorter = Sorter(Path(sort_into), sort_mode, dry_run) if sort_into else None
     summary, output = Summary(), Path(output)
 

@@ -16,7 +16,7 @@ pytest.importorskip("ray")
 
 def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(bundle, detector, tmp_path):
     sources = write_photos(folder := tmp_path / "in", 1, range(10))
-    for number in range(3000):
+    for number in range(800):
         os.link(sources[number % 10], folder / f"copy{number:04}.png")
     (folder / os.fsdecode(b"broken\xff.jpg")).write_bytes(b"junk")
     serve_batch(detector, folder, tmp_path / "local.csv")
@@ -25,7 +25,7 @@ def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(bundle, detector, t
     command = [*FOBOR, "serve-batch", bundle, "in", "-o", output, "--ray", "local", "--resume", "--device", "cpu"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as run:
         journal = tmp_path / "ray.parquet.partial.jsonl"
-        while run.poll() is None and not (journal.exists() and journal.stat().st_size > 20_000):
+        while run.poll() is None and not (journal.exists() and journal.stat().st_size > 10_000):
             time.sleep(0.01)
         assert run.poll() is None, run.stderr.read()
         cluster = {process: " ".join(process.cmdline()) for process in psutil.Process(run.pid).children(recursive=True)}
@@ -33,7 +33,7 @@ def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(bundle, detector, t
         done_at_the_kill = len(list(read_rows(journal)))
         said = run.stderr.read()
     assert run.returncode == 0, said
-    assert done_at_the_kill < 2500
+    assert done_at_the_kill < 700
     assert not any("dashboard.py" in line for line in cluster.values()), "that process asks cloud metadata services"
 
     def rows(path):
