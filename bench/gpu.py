@@ -141,12 +141,10 @@ def main(photos: int | None, skip_tests: bool) -> None:
         paths = write_photos(folder / "photos", photos or count)
         model = seeded_model(folder / "model", VIT_B16, classes, 16 if gpus() else 4)
         bundles = [fobor.export_bundle(model, folder / f"bundle-{tta}", tta=tta).folder for tta in (False, True)]
-        print(
-            f"\n{gpus()[0].name if gpus() else 'No GPU'}, {usable_cores()} cores, torch {torch.__version__}, {len(paths)} photos\n"
-        )
-        print(
-            "| | graph alone, photos/s | files to rows, photos/s | TTA's cost | one photo's graph, ms |\n|---|---|---|---|---|"
-        )
+        card = gpus()[0].name if gpus() else "No GPU"
+        print(f"\n{card}, {usable_cores()} cores, torch {torch.__version__}, {len(paths)} photos\n")
+        print("| | graph alone, photos/s | files to rows, photos/s | TTA's cost | one photo's graph, ms |")
+        print("|---|---|---|---|---|")
         usable = [name for name, row in ENGINES.items() if not obstacle(row, device)]
         ours = max(time_engine(bundles, folder / "photos", name, device, batches, repeats) for name in usable)
         peer = time_peer(paths, device, batch, batches, repeats)

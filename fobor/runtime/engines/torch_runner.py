@@ -74,7 +74,7 @@ class _Lane:
 
 
 class CudaRunner:
-    """Batches are padded to a power of two, each size a CUDA graph. All replay on one stream, and share their memory."""
+    """Batches are padded to a power of two, each size a CUDA graph. All replay on one stream and share memory."""
 
     def __init__(self, graph: Graph, index: int) -> None:
         self.graph, self.device = graph, torch.device("cuda", index)

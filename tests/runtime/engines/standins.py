@@ -87,7 +87,9 @@ class Context:
         assert self.scratch >= self.update_device_memory_size_for_shapes()
         engine.enqueued += 1
         tensors = {
-            name: tensor_at(self.addresses[name], (self.rows, *shape[1:]), np.uint8 if name == INPUT else np.float32, engine.device)
+            name: tensor_at(
+                self.addresses[name], (self.rows, *shape[1:]), np.uint8 if name == INPUT else np.float32, engine.device
+            )
             for name, shape in engine.shapes.items()
         }
 
