@@ -1,4 +1,4 @@
-"""How time and memory grow: with the number of files, with the number of classes, and with the backbone's size."""
+"""How time and memory grow: with the number of files, the photos' size and the backbone's."""
 
 import os
 import sys
@@ -8,10 +8,14 @@ import time
 from pathlib import Path
 
 import click
+import numpy as np
+from PIL import Image
 
 import fobor
 from bench.seeded import TINY_VIT, class_photo, seeded_model
 from bench.speed import FOBOR, command
+from fobor.calib.metrics import auroc
+from fobor.runtime.photos.walk import Walk
 
 EVA = {
     "EVA02-B": ("eva02_base_patch16_clip_224", 512, 224),
@@ -52,6 +56,27 @@ def files(scratch: Path) -> None:
         threading.Thread(target=await_first_row, daemon=True).start()
         seconds, memory = command(sys.executable, "-m", "fobor", "serve-batch", bundle, folder, "-o", output)
         print(f"{count} files: {seconds:.1f} s, {memory:.0f} MB, the first row after {first[0]:.1f} s")
+
+
+@main.command()
+@click.argument("bundle", type=click.Path(exists=True))
+@click.argument("task", type=click.Path(exists=True, path_type=Path))
+@click.option("--photos", default=50, show_default=True, help="Of known, and of unknown.")
+@click.pass_obj
+def draft(scratch: Path, bundle: str, task: Path, photos: int) -> None:
+    """What decoding at reduced scale does to AUROC, on a task's test photos enlarged to 12 megapixels."""
+    detector, scores = fobor.Detector.load(bundle, throughput=True), []
+    for split in ("known", "near"):
+        sources, paths = list(Walk([task / "test" / split])), []
+        for source in sources[:: len(sources) // photos]:
+            with Image.open(source) as image:
+                zoom = (12e6 / image.width / image.height) ** 0.5
+                paths.append(scratch / f"{split}-{len(paths)}.jpg")
+                image.resize([round(zoom * side) for side in image.size], Image.Resampling.BILINEAR).save(paths[-1])
+        # A PIL image is decoded whole.
+        scores.append([np.array([r.score for r in detector.stream(form)]) for form in (paths, map(Image.open, paths))])
+    reduced, whole = (100 * auroc(known, near) for known, near in zip(*scores, strict=True))
+    print(f"AUROC {reduced:.2f} at reduced scale, {whole:.2f} decoded whole")
 
 
 @main.command()
