@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import click
@@ -23,10 +24,12 @@ from torchvision import transforms
 import fobor
 from bench.seeded import VIT_B16, class_photo, seeded_model
 from fobor.runtime.engines import ENGINES, obstacle
+from fobor.runtime.engines.base import Engine
 from fobor.runtime.machine import gpus, usable_cores
 from fobor.runtime.streams import threaded_map
 
 DISTINCT_PHOTOS = 256
+KERNELS_SHOWN = 16
 
 
 def write_photos(folder: Path, count: int) -> list[Path]:
@@ -102,30 +105,54 @@ def time_peer(paths: list[Path], device: str, batch: int, batches: int, repeats:
     return best
 
 
-def time_engine(bundles: list[Path], photos: Path, engine: str, device: str, batches: int, repeats: int) -> float:
-    """Prints the engine's row, and returns its rate from files."""
-    graph_rates = []
-    for bundle in reversed(bundles):
-        detector = fobor.Detector.load(bundle, engine=engine, device=device, throughput=True)
-        detector.warm_up()
-        first, side = detector.engines[0], detector.bundle.manifest.framing.side
-        batch = list(np.random.default_rng(0).integers(0, 256, (first.batch_size, side, side, 3), np.uint8))
-
-        def run(first: object = first, batch: list = batch) -> None:
-            list(threaded_map(first.run, [batch] * batches, first.lanes, batches))
-
-        graph_rates.append(best_rate(run, len(batch) * batches, repeats))
-    count = len(os.listdir(photos))
-    rows = best_rate(
-        lambda: fobor.serve_batch(detector, photos, photos.with_suffix(".csv"), overwrite=True), count, repeats
+def graph_rate(detector: fobor.Detector, batches: int, repeats: int) -> float:
+    """From framed pixels in host memory to scores in host memory."""
+    detector.warm_up()
+    engine = detector.engines[0]
+    batch = noise(engine, engine.batch_size)
+    return best_rate(
+        lambda: list(threaded_map(engine.run, [batch] * batches, engine.lanes, batches)), len(batch) * batches, repeats
     )
-    latency = 1000 / best_rate(lambda: first.run(batch[:1]), 1, 5 * repeats)
-    tta, plain = graph_rates
-    print(
-        f"| fobor {engine}, {first.precision} | {plain:.1f} | {rows:.1f} | {plain / tta:.2f} | {latency:.2f} |",
-        flush=True,
-    )
-    return rows
+
+
+def noise(engine: Engine, count: int) -> list[np.ndarray]:
+    side = engine.graph.side
+    return list(np.random.default_rng(0).integers(0, 256, (count, side, side, 3), np.uint8))
+
+
+def kernel_table(engine: Engine) -> str:
+    """Where the GPU's time goes in one full batch."""
+    batch = noise(engine, engine.batch_size)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        engine.run(batch)
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    rows = [f"| {kernel.key[:90]} | {kernel.count} | {kernel.self_device_time_total / 1e3:.2f} |" for kernel in kernels]
+    total = f"| all | | {sum(kernel.self_device_time_total for kernel in kernels) / 1e3:.2f} |"
+    return "\n".join([f"\n| {engine.name}'s kernels | calls | ms |\n|---|---|---|", *rows[:KERNELS_SHOWN], total])
+
+
+def time_engine(
+    bundles: list[Path], photos: Path, name: str, device: str, batches: int, repeats: int
+) -> tuple[float, Engine]:
+    """Prints a row for each decoder that the engine has. Returns its rate from files as it is loaded, and itself."""
+    detector, augmented = (fobor.Detector.load(path, engine=name, device=device, throughput=True) for path in bundles)
+    with detector, augmented:
+        plain, tta = (graph_rate(each, batches, repeats) for each in (detector, augmented))
+        engine, count = detector.engines[0], len(os.listdir(photos))
+        latency = 1000 / best_rate(partial(engine.run, noise(engine, 1)), 1, 5 * repeats)
+        serve = partial(fobor.serve_batch, detector, photos, photos.with_suffix(".csv"), overwrite=True)
+
+        def row(decoder: str) -> float:
+            rate = best_rate(serve, count, repeats)
+            figures = f"{plain:.1f} | {rate:.1f} | {plain / tta:.2f} | {latency:.2f}"
+            print(f"| fobor {name}, {engine.precision}, decoding on the {decoder} | {figures} |", flush=True)
+            return rate
+
+        rate = row("GPU" if detector.loader.decoder else "CPU")
+        if detector.loader.decoder:
+            detector.loader.decoder = None
+            row("CPU")
+    return rate, engine
 
 
 @click.command(help=__doc__)
@@ -146,9 +173,12 @@ def main(photos: int | None, skip_tests: bool) -> None:
         print("| | graph alone, photos/s | files to rows, photos/s | TTA's cost | one photo's graph, ms |")
         print("|---|---|---|---|---|")
         usable = [name for name, row in ENGINES.items() if not obstacle(row, device)]
-        ours = max(time_engine(bundles, folder / "photos", name, device, batches, repeats) for name in usable)
+        timed = (time_engine(bundles, folder / "photos", name, device, batches, repeats) for name in usable)
+        ours, best = max(timed, key=lambda pair: pair[0])
         peer = time_peer(paths, device, batch, batches, repeats)
     print(f"\nFiles to rows: {ours / peer:.2f} times the peer's best.")
+    if gpus():
+        print(kernel_table(best))
     sys.exit(failed)
 
 

@@ -17,6 +17,7 @@ from fobor.runtime.bundle import Bundle
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
 from fobor.runtime.photos.decode import Source
+from fobor.runtime.photos.loader import Loader
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.results import Judge, Result
@@ -62,6 +63,7 @@ class Detector:
 
     def __init__(self, bundle: Bundle, engines: list[Engine], pool: DecodePool, judge: Judge) -> None:
         self.bundle, self.engines, self.pool, self.judge = bundle, engines, pool, judge
+        self.loader = Loader(bundle.manifest.framing, pool)
         self._lanes = Lanes(engines)
 
     @classmethod
@@ -81,7 +83,7 @@ class Detector:
     ) -> Self:
         """Check the bundle, start an engine on each device, and check those against the bundle's probe.
 
-        `throughput` sets a CPU up for many photos, where the default answers a single one soonest.
+        `throughput` sets the engine and the loader up for many photos, where the default answers a single one soonest.
         """
         opened = Bundle.open(bundle)
         judge, pool = Judge(opened.manifest, top, review), DecodePool(workers)
@@ -96,7 +98,10 @@ class Detector:
                 opened.manifest.target,
                 target,
             )
-        return cls(opened, engines, pool, judge)
+        detector = cls(opened, engines, pool, judge)
+        if throughput and engines[0].name == "pytorch":  # the GPU decoder needs torch, which the others do without
+            detector.loader.use_gpus([each.gpu.index for each in engines if each.gpu])
+        return detector
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -127,7 +132,7 @@ class Detector:
         """The graph's own outputs, a batch at a time."""
         sources, names = tee(_as_many(photos))
         lanes = self._lanes
-        decoded = self.pool.map(self.bundle.manifest.framing.load, sources, ahead=2 * lanes.batch_size)
+        decoded = self.loader.map(sources, lanes.batch_size)
         batches = batched(zip(map(_path_of, names), decoded, strict=True), lanes.batch_size)
         return threaded_map(self._score, batches, lanes.count, lanes.count + 1)
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from queue import LifoQueue
 
 import numpy as np
@@ -19,6 +20,7 @@ from fobor.runtime.engines.base import Graph, OutOfMemoryError, Outputs
 from fobor.runtime.probe import disagreement
 
 LANES = 2
+HOPPER = (9, 0)
 # Compiling takes about this long, so it waits until the GPU has been as busy. A short run never pays for it.
 COMPILE_AFTER_SECONDS = 20.0
 # Capture is a process-wide state, and so is torch.compile's.
@@ -140,12 +142,19 @@ class CudaRunner:
                 outputs = network(pixels)
         return _Recording(graph, pixels, outputs)
 
+    def _tuned(self) -> torch.nn.Module:
+        if torch.cuda.get_device_capability(self.device) != HOPPER or not find_spec("triton"):
+            return self.network
+        from fobor.runtime.engines.hopper import fused
+
+        return fused(self.network)
+
     def _compile(self, pixels: Tensor) -> None:
         """The compiled network takes over the full batches, once it has agreed with the plain one on this batch."""
         log.info("Compiling for %s.", self.device)
         expected = {name: value.cpu().numpy() for name, value in self.network(pixels).items()}
         try:
-            recording = self._record(torch.compile(self.network, dynamic=False, fullgraph=True), pixels.clone())
+            recording = self._record(torch.compile(self._tuned(), dynamic=False, fullgraph=True), pixels.clone())
         except torch._dynamo.exc.TorchDynamoException as error:
             log.warning("Going on uncompiled: %s", str(error).splitlines()[0])
             return

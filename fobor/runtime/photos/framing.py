@@ -56,13 +56,14 @@ class Framing:
         x, y = int(left * image.width), int(top * image.height)
         return image.crop((x, y, max(x + 1, round(right * image.width)), max(y + 1, round(bottom * image.height))))
 
+    def placement(self, size: tuple[int, int]) -> tuple[list[int], list[int]]:
+        """The width and height that a picture is resized to, and the square's left and top within those."""
+        scaled = [self.size if self.frame == "whole" else self.resize * edge // min(size) for edge in size]
+        return scaled, [round((edge - self.size) / 2) - self.margin for edge in scaled]
+
     def cut(self, image: Image.Image) -> np.ndarray:
         """Only the pixels that are kept get resampled, so a long strip costs no more than a square."""
-        if self.frame == "whole":
-            scaled = [self.size, self.size]
-        else:
-            scaled = [self.resize * edge // min(image.size) for edge in image.size]
-        starts = [round((edge - self.size) / 2) - self.margin for edge in scaled]
+        scaled, starts = self.placement(image.size)
         (x0, x1), (y0, y1) = [(max(0, at), min(edge, at + self.side)) for at, edge in zip(starts, scaled, strict=True)]
         (width, height), (across, down) = image.size, scaled
         box = (x0 * width / across, y0 * height / down, x1 * width / across, y1 * height / down)

@@ -102,12 +102,14 @@ class DecodePool:
         for worker in self._workers[:count]:
             worker.start()
 
-    def map(self, job: Callable[[Any], T], sources: Iterable[Source], ahead: int = 0) -> Iterator[T | Failure]:
+    def map(
+        self, job: Callable[[Any], T], sources: Iterable[Source], ahead: int = 0, at_once: int = PHOTOS_A_JOB
+    ) -> Iterator[T | Failure]:
         """`job` must be picklable. The workers run up to `ahead` photos in front, and at least two jobs each."""
         if self._owner != os.getpid():  # after a fork, the pipes are the parent's
             self._staff()
-        jobs = batched(sources, PHOTOS_A_JOB)
-        window = max(2 * self.size, ahead // PHOTOS_A_JOB)
+        jobs = batched(sources, at_once)
+        window = max(2 * self.size, ahead // at_once)
         return chain.from_iterable(threaded_map(partial(self._run, job), jobs, self.size, window))
 
     def close(self) -> None:
@@ -120,8 +122,9 @@ class DecodePool:
         self.close()
 
     def _run(self, job: Callable[[Any], T], sources: list[Source]) -> list[T | Failure]:
+        here = os.getcwd()
         encoded = [
-            source if isinstance(source, bytes) else os.path.join(os.getcwd(), source)
+            source if isinstance(source, bytes) else os.path.join(here, source)
             for source in sources
             if isinstance(source, str | bytes | os.PathLike)
         ]
