@@ -1,7 +1,7 @@
 """The encoder: uint8 pixels in, features out."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,11 @@ class EncoderSpec:
 @contextmanager
 def empty_parameters() -> Iterator[None]:
     """Modules built in here spend no time or memory on initial weights. Buffers that they work out stay real."""
-    with register_module_parameter_registration_hook(lambda _module, _name, p: nn.Parameter(p.to("meta"), False)):
+
+    def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(emptied):
         yield
 
 
@@ -57,7 +61,8 @@ class Encoder(nn.Module):
         """`weights` are the backbone's."""
         super().__init__()
         self.spec = spec
-        with empty_parameters():
+        # Some timm classifiers, such as Swin V2, work their buffers out wherever their parameters are.
+        with nullcontext() if spec.family == "classifier" else empty_parameters():
             self.backbone = choose(FAMILIES, spec.family, "backbone family")(**spec.options)
         to_int8(self.backbone, spec.quantised, spec.folded, spec.target)
         self.backbone.load_state_dict(weights, assign=True)

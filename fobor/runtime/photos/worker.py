@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import pickle
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,8 +41,9 @@ def main() -> None:
         os.dup2(nowhere.fileno(), 2)
     warnings.simplefilter("ignore")
     Image.MAX_IMAGE_PIXELS = None  # `decode` has its own limit
-    while sys.stdin.buffer.peek(1):
-        job, sources, timeout = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        job, sources, timeout = pickle.load(requests)
         # The watchdog is a C thread, so it fires even while a decoder holds the interpreter.
         faulthandler.dump_traceback_later(timeout, exit=True)
         results = [attempt(job, source) for source in sources]

@@ -60,7 +60,7 @@ class Buffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         self.device = Memory(context, size)
         self.pinned = int(context.owned(self, call(driver.cuMemAllocHost, size), driver.cuMemFreeHost))
-        self.host = np.frombuffer((ctypes.c_byte * size).from_address(self.pinned), dtype).reshape(shape)
+        self.host = np.frombuffer(memoryview((ctypes.c_byte * size).from_address(self.pinned)), dtype).reshape(shape)
 
 
 class Stream:
