@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -41,16 +42,21 @@ def race(contenders: Mapping[str, tuple[Callable[[list[str]], object], list[str]
 
 def command(*arguments: object) -> tuple[float, float]:
     """Seconds, and the peak resident megabytes of the process and its children together."""
-    started, peak = time.perf_counter(), 0
-    with psutil.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL) as run:
-        while True:
-            try:
-                if run.wait(0.25):
-                    raise click.ClickException(f"{arguments} failed")
-                return time.perf_counter() - started, peak / 1e6
-            except psutil.TimeoutExpired:
-                with suppress(psutil.Error):
-                    peak = max(peak, sum(process.memory_info().rss for process in (run, *run.children(recursive=True))))
+    started, sizes, ended = time.perf_counter(), [0], threading.Event()
+    run = subprocess.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL)
+
+    def sample() -> None:
+        while not ended.wait(0.25):
+            with suppress(psutil.Error):
+                parent = psutil.Process(run.pid)
+                sizes.append(sum(process.memory_info().rss for process in (parent, *parent.children(recursive=True))))
+
+    threading.Thread(target=sample, daemon=True).start()
+    failed = run.wait()
+    ended.set()
+    if failed:
+        raise click.ClickException(f"{arguments} failed")
+    return time.perf_counter() - started, max(sizes) / 1e6
 
 
 def converted(paths: list[str], folder: Path, suffix: str, size: tuple[int, int] | None) -> list[str]:
