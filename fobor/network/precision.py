@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# The activations' type on each target: TensorRT takes only signed ones, and x86 kernels are for unsigned ones.
+# The activations' type on each target: TensorRT's int8 kernels are for signed ones, and x86's for unsigned ones.
 ACTIVATIONS = {"cpu": torch.uint8, "gpu": torch.int8}
 
 

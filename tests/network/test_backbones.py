@@ -74,7 +74,10 @@ def assert_exports(encoder, folder):
         got = engine.run(list(pixels[:count].numpy()))
         for name, expected in encoder(pixels[:count]).items():
             np.testing.assert_allclose(got[name], expected, atol=2e-4, err_msg=name)
-    if "tensorrt_rtx" in build.installed():
+    if any(node.op_type == "Col2Im" for node in proto.graph.node) and "tensorrt_rtx" in build.installed():
+        with pytest.raises(FoborError, match="could not read the graph"):  # VOLO's, which TensorRT lacks
+            build.build(build.import_tensorrt(None), graph, folder / "engine", None, "8.9", 4)
+    elif "tensorrt_rtx" in build.installed():
         build.build(build.import_tensorrt(None), graph, folder / "engine", None, "8.9", 4)
         assert (folder / "engine").stat().st_size
 

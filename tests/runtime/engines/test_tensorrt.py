@@ -70,8 +70,10 @@ def test_export_builds_an_engine_with_no_gpu(trt, model, cli, tmp_path):
 
 
 def test_a_graph_that_does_not_parse_is_an_error(trt, seeded_bundle, tmp_path):
+    (tmp_path / "graph.onnx").write_bytes(b"not a graph")
+    graph = replace(Graph.of(seeded_bundle("fp32")), path=tmp_path / "graph.onnx")
     with pytest.raises(FoborError, match="could not read the graph"):
-        build.build(trt, Graph.of(seeded_bundle("int8", target="cpu")), tmp_path / "engine", None, "8.9")
+        build.build(trt, graph, tmp_path / "engine", None, "8.9")
 
 
 def check_execution(trt, engine, graph):

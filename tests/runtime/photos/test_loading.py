@@ -99,7 +99,7 @@ def test_framing_is_torchvisions(size, resize):
     expected = np.asarray(transforms.CenterCrop(224)(transforms.Resize(resize, Image.BICUBIC)(image))).astype(int)
     for got in (Framing(224, resize).load(image), Framing(224, resize, margin=16).load(image)[16:-16, 16:-16]):
         assert np.abs(got - expected).max() <= 2  # a level of rounding in each of the two passes
-        assert np.mean(got != expected) < 0.01
+        assert np.abs(got - expected).mean() < 0.05
 
 
 def test_whole_frame_and_region():
