@@ -64,6 +64,8 @@ def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Ite
     bundle = Bundle.open(path)
     judge = Judge(bundle.manifest, loading.get("top", 1), loading.get("review", 0.0))
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray warns that a restarted actor may have lost its arguments, which the driver holds throughout.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Linux to loopback too
     import ray
