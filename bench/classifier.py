@@ -4,6 +4,7 @@ FOLDER holds train/, test/known/ and test/near/.
 """
 
 import tempfile
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,10 +12,10 @@ import click
 import numpy as np
 import timm
 import torch
-from PIL import Image
 
 import fobor
 from fobor.runtime.photos.walk import Walk
+from fobor.toolkit.model import Model
 
 ABLATION = {
     "the classifier alone": {},
@@ -25,13 +26,13 @@ ABLATION = {
 REACT_LEVEL = 1.0
 
 
-def library_scores(name: str, paths: list[str]) -> list[tuple[dict[str, object], np.ndarray]]:
-    """Export options, and pytorch-ood's scores for them, turned so that higher is more known."""
+def library_scores(name: str, photos: list[np.ndarray]) -> list[tuple[dict[str, object], np.ndarray]]:
+    """Export options, and pytorch-ood's scores of the framed photos, turned so that higher is more known."""
     from pytorch_ood.detector import ASH, EnergyBased, MaxSoftmax, ReAct
 
     model = timm.create_model(name, pretrained=True).eval().requires_grad_(False)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    images = torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])
+    mean, deviation = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
+    images = ((torch.from_numpy(np.stack(photos)) / 255 - mean) / deviation).permute(0, 3, 1, 2)
     pooled = model.global_pool(model.forward_features(images))
     maps, head = pooled[..., None, None], torch.nn.Sequential(torch.nn.Flatten(), model.fc)
     same = torch.nn.Identity()
@@ -44,20 +45,25 @@ def library_scores(name: str, paths: list[str]) -> list[tuple[dict[str, object],
     return [(options, -detector(maps.clone()).numpy()) for options, detector in pairs]
 
 
+def compare(model: Model, bundle: Path, paths: list[str]) -> None:
+    """Both get the same pixels, since resizing differs from torchvision's by rounding."""
+    photos = [replace(model.manifest.framing, margin=0).load(path) for path in paths]
+    for options, expected in library_scores(model.manifest.backbone.removeprefix("timm/"), photos):
+        fobor.export_bundle(model.folder, bundle, precision="fp32", **options)
+        got = np.array([result.score for result in fobor.Detector.load(bundle).predict(paths)])
+        error = np.abs(got - expected).max() / expected.std()
+        print(f"{options}: off pytorch-ood by at most {error:.3%} of its spread, on {len(paths)} photos")
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option("--backbone", default="resnet50.a1_in1k", show_default=True)
 def main(folder: Path, backbone: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, bundle = Path(scratch) / "model", Path(scratch) / "bundle"
-        fobor.train(folder / "train", model, method="classifier", backbone=f"timm/{backbone}", shots=4)
+        trained = fobor.train(folder / "train", model, method="classifier", backbone=f"timm/{backbone}", shots=4)
         if find_spec("pytorch_ood"):
-            paths = list(Walk([folder / "test"]))[::20]
-            for options, expected in library_scores(backbone, paths):
-                fobor.export_bundle(model, bundle, precision="fp32", **options)
-                got = np.array([result.score for result in fobor.Detector.load(bundle).predict(paths)])
-                error = np.abs(got - expected).max() / expected.std()
-                print(f"{options}: off pytorch-ood by at most {error:.2%} of its spread, on {len(paths)} photos")
+            compare(trained, bundle, list(Walk([folder / "test"]))[::20])
         sets = [path for path in sorted((folder / "test").iterdir()) if path.name != "known"]
         print(f"\n| FPR95 / AUROC | {' | '.join(path.name for path in sets)} |\n{'|---' * (1 + len(sets))}|")
         for name, options in ABLATION.items():
