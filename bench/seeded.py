@@ -1,5 +1,6 @@
-"""Models with seeded random weights, made with no download and no open_clip. They are for timing and for tests."""
+"""Models with seeded random weights, made with no download. They are for timing and for tests."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from fobor.analysis.speed import synthetic_photo
 from fobor.network.backbones import FAMILIES
-from fobor.network.encoder import EncoderSpec, unit
+from fobor.network.encoder import EncoderSpec
+from fobor.network.transformer import unit
 from fobor.network.weights import save_weights
 from fobor.runtime.photos.framing import Framing
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, ModelManifest, Shot
@@ -37,10 +40,31 @@ def class_photo(label: int, number: int, width: int = 500, height: int = 375) ->
     )
 
 
+def seeded_clip(folder: Path, config: dict[str, Any]) -> tuple[str, torch.nn.Module]:
+    """An open_clip model in a folder. Gives its --backbone name, and the library's own module."""
+    import open_clip
+
+    folder.mkdir(exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    model = open_clip.create_model(f"local-dir:{folder}", load_weights=False).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms and biases start at 1 and 0, which would hide their misuse
+            parameter += 0.1 * torch.randn_like(parameter)
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+    return f"local-dir:{folder}", model
+
+
 def seeded_model(
-    folder: Path, options: dict[str, Any], classes: int, shots: int, family: str = "vit", size: int | None = None
+    folder: Path,
+    options: dict[str, Any],
+    classes: int,
+    shots: int | list[int],
+    family: str = "vit",
+    size: int | None = None,
+    weights: dict[str, torch.Tensor] | None = None,
 ) -> Path:
-    """A model as `fobor train` writes one, with random features in place of the text's."""
+    """A model as `fobor train` writes one, with random features in place of the text's. It needs no open_clip."""
     torch.manual_seed(0)
     backbone = FAMILIES[family](**options)
     for name, parameter in backbone.named_parameters(recurse=False):
@@ -50,15 +74,13 @@ def seeded_model(
     text = unit(torch.randn(classes, options["out"]))
     with MODELS.staging(folder) as staged:
         (staged / "photos").mkdir()
-        known = [
-            Shot(f"{label}-{n}", f"{label}/{n}", label, label * shots + n)
-            for label in range(classes)
-            for n in range(shots)
-        ]
-        for shot in known:
-            pixels: np.ndarray = framing.load(class_photo(shot.label, shot.group % shots, size + size // 3, size))
-            Image.fromarray(pixels).save(staged / "photos" / f"{shot.key}.png", compress_level=1)
-        save_weights(backbone.state_dict(), staged / BACKBONE_WEIGHTS)
+        known: list[Shot] = []
+        for label, count in enumerate(np.broadcast_to(shots, classes)):
+            for n in range(count):
+                known.append(Shot(f"{label}-{n}", f"{label}/{n}", label, len(known)))
+                pixels: np.ndarray = framing.load(class_photo(label, n, size + size // 3, size))
+                Image.fromarray(pixels).save(staged / "photos" / f"{label}-{n}.png", compress_level=1)
+        save_weights(weights or backbone.state_dict(), staged / BACKBONE_WEIGHTS)
         texts = {"text": text, "frozen": text, "generic": text.mean(0), "fold_text": text.repeat(2, 1, 1)}
         save_weights(texts, staged / TEXTS)
         names = tuple(f"class {label}" for label in range(classes))

@@ -1,16 +1,13 @@
-import json
 import os
 import shutil
 from functools import cache
 
 import pytest
-import torch
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
-from safetensors.torch import save_file
 
 import fobor
-from bench.seeded import TINY_VIT, seeded_model
+from bench.seeded import TINY_VIT, seeded_clip, seeded_model
 from fobor.cli import main
 from fobor.runtime.machine import gpus
 from tests.helpers import ROOT, write_classes, write_photos
@@ -39,20 +36,11 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def make_clip(tmp_path_factory):
-    """A seeded open_clip model in a folder. Gives its --backbone name, and the library's own module."""
-    open_clip = pytest.importorskip("open_clip")
+    pytest.importorskip("open_clip")
 
     def make(vision=TINY_VISION, **extra):
-        folder = tmp_path_factory.mktemp("clip")
         config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": TINY_TEXT, **extra}
-        (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-        torch.manual_seed(0)
-        model = open_clip.create_model(f"local-dir:{folder}", load_weights=False).eval().requires_grad_(False)
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms and biases start at 1 and 0, which would hide their misuse
-                parameter += 0.1 * torch.randn_like(parameter)
-        save_file(model.state_dict(), folder / "open_clip_model.safetensors")
-        return f"local-dir:{folder}", model
+        return seeded_clip(tmp_path_factory.mktemp("clip"), config)
 
     return make
 
@@ -100,11 +88,18 @@ def seeded_bundle(tmp_path_factory):
     """Bundles of a tiny ViT that need no open_clip, by their export options."""
     folder = tmp_path_factory.mktemp("seeded")
     source = seeded_model(folder / "model", TINY_VIT, classes=3, shots=8)
+    deep = seeded_model(folder / "deep", TINY_VIT | {"grid": 10, "patch": 4, "depth": 6}, classes=3, shots=8)
 
     @cache
-    def make(precision, tta=False, target="gpu"):
+    def make(precision, tta=False, target="gpu", fast=False):
+        """A fast one has patches enough to merge."""
         return fobor.export_bundle(
-            source, folder / f"{precision}-{tta}-{target}", precision=precision, tta=tta, target=target
+            deep if fast else source,
+            folder / f"{precision}-{tta}-{target}-{fast}",
+            precision=precision,
+            tta=tta,
+            target=target,
+            fast=fast,
         )
 
     return make

@@ -83,7 +83,8 @@ def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
 )
 @click.option("--target", help="cpu or gpu. Default: this machine's kind.")
 @click.option("--precision", help="auto (default: int8 for a CPU, fp16 for a GPU), fp32, fp16 or int8.")
-@click.option("--fast", is_flag=True, help="Half the work a photo, for a little accuracy.")
+@click.option("--fast", is_flag=True, help="A smaller input: more speed, for a little accuracy.")
+@click.option("--all-patches", is_flag=True, help="Never merge a ViT's patches: slower, with a finer heat map.")
 @click.option("--trt", is_flag=True, help="Also build a TensorRT engine.")
 @click.option("--compute-capability", metavar="X.Y", help="Build that engine for another GPU, with TensorRT-RTX.")
 def export(model: str, output: str, **options: Any) -> None:

@@ -24,7 +24,7 @@ def choose_fit(fitter: HeadFitter, scores: tuple[str, ...], unknown: np.ndarray)
         fits["fused without text"] = fitter.fit("fused", PHOTO_TERMS)
     # A score whose known photos were flattered would win unfairly.
     areas = {
-        name: auroc(fit.scores, _scores(fit, fitter.recording, unknown))
+        name: auroc(fit.scores, _outputs(fit, fitter.recording, unknown)["score"])
         for name, fit in fits.items()
         if fit.source == default.source
     }
@@ -40,7 +40,7 @@ def choose_fit(fitter: HeadFitter, scores: tuple[str, ...], unknown: np.ndarray)
 
 
 def report_unknown(fit: Fit, recording: Recording, unknown: np.ndarray, judge: Judge) -> str:
-    results = judge([None] * len(unknown), recording.apply(lambda features: fit.head(**features), unknown))
+    results = judge([None] * len(unknown), _outputs(fit, recording, unknown))
     passed = sum(result.verdict == "known" for result in results)
     low, high = share_interval(passed + 1, len(unknown) - passed + 1)
     return (
@@ -49,5 +49,5 @@ def report_unknown(fit: Fit, recording: Recording, unknown: np.ndarray, judge: J
     )
 
 
-def _scores(fit: Fit, recording: Recording, rows: np.ndarray) -> np.ndarray:
-    return recording.apply(lambda features: fit.head(**features), rows)["score"]
+def _outputs(fit: Fit, recording: Recording, rows: np.ndarray) -> dict[str, np.ndarray]:
+    return recording.apply(lambda features: fit.head(**features), rows)

@@ -1,5 +1,6 @@
 """`fobor export`: a model in, a bundle out. The head and threshold are fitted on the encoder that ships."""
 
+import gc
 import itertools
 import random
 from collections import defaultdict
@@ -19,8 +20,9 @@ from fobor.export import graph as graphs
 from fobor.export import parity
 from fobor.export.calibration import calibration_from, describe
 from fobor.export.choosing import choose_fit, report_unknown
-from fobor.export.fitting import Fit, HeadFitter
+from fobor.export.fitting import HeadFitter
 from fobor.export.known import Rows, mild_view, view_counts
+from fobor.export.lightening import lighten
 from fobor.export.options import ExportOptions
 from fobor.export.plan import Plan, make_plan
 from fobor.export.quantise import quantise
@@ -32,9 +34,9 @@ from fobor.runtime import bundle as files
 from fobor.runtime.bundle import BUNDLES, EXPLAINED, INPUT, SERVED, Bundle, Manifest
 from fobor.runtime.detector import Lanes
 from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import Graph, Tuning
+from fobor.runtime.engines.base import Graph, Tuning, joined
 from fobor.runtime.engines.tensorrt import build as tensorrt
-from fobor.runtime.machine import gpus
+from fobor.runtime.machine import gpus, limit_torch
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.walk import Walk
 from fobor.runtime.photos.worker import Failure
@@ -57,13 +59,16 @@ def export_bundle(model: PathLike, output: PathLike, **keywords: Any) -> Bundle:
     """Write a bundle that has passed its check against PyTorch. The keywords are `ExportOptions`' fields."""
     options = ExportOptions(**keywords)
     BUNDLES.check_replaceable(Path(output))
+    limit_torch()
     opened, unknown = Model.open(model), list(Walk(options.unknown))
     check(bool(unknown) or not options.unknown, "the --unknown folders hold no photos.")
     plan = make_plan(opened, options)
+    sample = _sample(opened, plan.framing.margin)
+    plan = lighten(plan, sample)
     for precision in plan.precisions:
         try:
             with BUNDLES.staging(Path(output)) as folder:
-                _Export(opened, options, plan, precision, folder, unknown).run()
+                _Export(opened, options, plan, precision, folder, sample, unknown).run()
             break
         except (_DriftError, NotFiniteError) as error:
             if precision == plan.precisions[-1]:
@@ -73,6 +78,15 @@ def export_bundle(model: PathLike, output: PathLike, **keywords: Any) -> Bundle:
     return Bundle.open(output)
 
 
+def _sample(model: Model, margin: int) -> np.ndarray:
+    """Shots from all classes in turn: the first part sets int8's ranges, and the last checks the result."""
+    shots = list(model.manifest.shots)
+    random.Random(0).shuffle(shots)
+    turns: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+    ordered = sorted(shots, key=lambda shot: next(turns[shot.label]))
+    return np.stack([model.pixels(shot, margin) for shot in ordered[: RANGE_VIEWS + CHECKED_VIEWS]])
+
+
 @dataclass(frozen=True)
 class _Export:
     model: Model
@@ -80,14 +94,14 @@ class _Export:
     plan: Plan
     precision: str
     folder: Path
+    sample: np.ndarray
     unknown: list[str]
 
     def run(self) -> None:
         plan, options, known = self.plan, self.options, self.model.manifest
         log.info("Exporting for a %s in %s.", plan.target, self.precision)
         reference = Encoder(plan.encoder, plan.weights)
-        sample = self._sample()
-        encoder = self._convert(reference, sample)
+        encoder = self._convert(reference)
         example = torch.zeros(2, plan.framing.side, plan.framing.side, 3, dtype=torch.uint8)
         encoder_graph = graphs.convert(
             encoder, {INPUT: example}, encoder.spec.outputs, encoder.backbone, self.folder / files.ENCODER_WEIGHTS
@@ -118,10 +132,14 @@ class _Export:
         head_graph = graphs.convert(fit.head, features, outputs, fit.head, self.folder / files.HEAD_WEIGHTS)
         graph = replace(graph, outputs=SERVED, head=msgspec.to_builtins(fit.head.spec))
         graph = self._save(graphs.compose(encoder_graph, head_graph), graph)
-        tolerance = self._prove(graph, Network(reference, fit.head, SERVED), sample, calibration)
+        tolerance = self._prove(graph, Network(reference, fit.head, SERVED), calibration)
         if options.fast:
-            log.info("%s", self._cost_of_fast(reference, sample[:CHECKED_VIEWS], fit, rows))
+            right = np.mean(fit.probabilities.argmax(1) == rows.labels[fit.rows])
+            log.info("With --fast, %.1f%% of the held-out photos are named right.", 100 * right)
+        # TensorRT holds the weights three times over while it builds, so these go first.
         del reference
+        plan.weights.clear()
+        gc.collect()
 
         manifest = Manifest(
             known.classes,
@@ -145,23 +163,15 @@ class _Export:
         if len(unknown_rows):
             log.info("%s", report_unknown(fit, recording, unknown_rows, Judge(manifest)))
 
-    def _sample(self) -> np.ndarray:
-        """Shots from all classes in turn: the first part sets int8's ranges, and the last checks the result."""
-        shots = list(self.model.manifest.shots)
-        random.Random(0).shuffle(shots)
-        turns: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
-        ordered = sorted(shots, key=lambda shot: next(turns[shot.label]))
-        return np.stack(
-            [self.model.pixels(shot, self.plan.framing.margin) for shot in ordered[: RANGE_VIEWS + CHECKED_VIEWS]]
-        )
-
-    def _convert(self, reference: Encoder, sample: np.ndarray) -> Encoder:
+    def _convert(self, reference: Encoder) -> Encoder:
         if self.precision == "fp32":
             return reference
         if self.precision == "fp16":
             return Encoder(replace(reference.spec, half=True), self.plan.weights)
         # The probe's patterns widen the ranges for photos unlike the known ones.
-        photos = np.concatenate([sample[: max(1, RANGE_VIEWS // self.plan.views)], probe_pixels(sample.shape[1])])
+        photos = np.concatenate(
+            [self.sample[: max(1, RANGE_VIEWS // self.plan.views)], probe_pixels(self.plan.framing.side)]
+        )
         return Encoder(
             *quantise(
                 reference,
@@ -204,39 +214,26 @@ class _Export:
             else:
                 yield pixels
 
-    def _prove(self, graph: Graph, reference: Network, sample: np.ndarray, calibration: files.Calibration) -> float:
+    def _prove(self, graph: Graph, reference: Network, calibration: files.Calibration) -> float:
         """Check the graph against PyTorch and write its probe. Returns the probe's tolerance."""
-        lanes = self._lanes(graph)
+        lanes, sample = self._lanes(graph), self.sample
         # Altered, so that they are new to the head and to int8's ranges alike.
         count = max(4, CHECKED_VIEWS // self.plan.views)
         photos = np.stack([mild_view(sample[-1 - index % len(sample)], "check", 1 + index) for index in range(count)])
         expected = parity.run_reference(reference, photos)
-        result = parity.compare(lanes.run(list(photos)), expected, calibration, exact=self.precision == "fp32")
+        result = parity.compare(joined(lanes.map(photos)), expected, calibration, exact=self.precision == "fp32")
         if not result.drift <= parity.DRIFT_LIMITS[self.precision]:
             raise _DriftError(str(result))
         log.info("Against float32 PyTorch: %s.", result)
 
         pixels = probe_pixels(graph.side)
-        probe, exact = lanes.run(list(pixels)), parity.run_reference(reference, pixels)
+        probe, exact = joined(lanes.map(pixels)), parity.run_reference(reference, pixels)
         if not all(np.isfinite(values).all() for values in probe.values()):
             raise NotFiniteError("its probe's outputs are not finite")
         save_file({INPUT: pixels, **probe}, self.folder / files.PROBE)
         (self.folder / files.PROBE).chmod(graph.path.stat().st_mode)
         drift = float(np.abs(probe["score"] - exact["score"]).max())
         return PROBE_SLACK[self.precision] * parity.spread_of(calibration, expected) + 2 * drift
-
-    @torch.no_grad()
-    def _cost_of_fast(self, reduced: Encoder, photos: np.ndarray, fit: Fit, rows: Rows) -> str:
-        whole = replace(reduced.spec, options=self.model.manifest.encoder.options, reduced=None, outputs=("pooled",))
-        pixels = torch.from_numpy(photos[: max(1, len(photos) // self.plan.views)])
-        cosines = torch.cosine_similarity(
-            reduced(pixels)["pooled"], Encoder(whole, self.model.weights())(pixels)["pooled"], -1
-        )
-        right = np.mean(fit.probabilities.argmax(1) == rows.labels[fit.rows])
-        return (
-            f"--fast leaves features at a cosine of {cosines.mean():.3f} to the full size's, and names {right:.1%} of "
-            "the held-out photos right. `fobor eval` on both bundles gives its cost in false accepts."
-        )
 
     def _build_engine(self, graph: Graph) -> str:
         gpu, capability = next(iter(gpus()), None), self.options.compute_capability

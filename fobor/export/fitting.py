@@ -14,10 +14,10 @@ from fobor.errors import check
 from fobor.export.known import Rows
 from fobor.export.options import ExportOptions
 from fobor.export.recording import Recording
-from fobor.network.encoder import unit
 from fobor.network.head import Head
 from fobor.network.scores import SCORES, fused
 from fobor.network.scores.base import HeadSpec
+from fobor.network.transformer import unit
 
 # Fewer distinct held-out photos than this say too little about the spread of new ones.
 FEWEST_HELD_OUT = 3

@@ -2,17 +2,19 @@
 
 import json
 import logging
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
-from onnxscript import optimizer
+from onnxscript import opset18, optimizer
 from torch import Tensor, nn
 
 from fobor.errors import FoborError
@@ -38,6 +40,7 @@ def convert(
                 output_names=list(outputs),
                 dynamic_shapes={"inputs": tuple({0: BATCH} for _ in example)},
                 opset_version=OPSET,
+                custom_translation_table={torch.ops.aten.col2im.default: _col2im},
                 optimize=False,  # it would rewrite the weights
                 verbose=False,
             )
@@ -109,6 +112,30 @@ class _Positional(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         results = self.module(**dict(zip(self.inputs, inputs, strict=True)))
         return tuple(results[name] for name in self.outputs)
+
+
+def _col2im(
+    columns: Any,
+    size: Sequence[int],
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Any:
+    """VOLO's `fold` as a transposed convolution with one-hot kernels, since TensorRT has no Col2Im."""
+    taps = math.prod(kernel)
+    channels = columns.shape[1] // taps
+    steps, spare = np.divmod(np.add(size, 2 * np.array(padding)) - dilation * (np.array(kernel) - 1) - 1, stride)
+    kernels = np.tile(np.eye(taps, dtype=columns.dtype.numpy()).reshape(taps, 1, *kernel), (channels, 1, 1, 1))
+    return opset18.ConvTranspose(
+        opset18.Reshape(columns, [0, 0, *(steps + 1).tolist()]),
+        opset18.Constant(value=ir.tensor(kernels)),
+        dilations=dilation,
+        group=channels,
+        output_padding=spare.tolist(),
+        pads=[*padding, *padding],
+        strides=stride,
+    )
 
 
 def _places(path: Path) -> dict[str, tuple[int, int]]:

@@ -34,6 +34,7 @@ class ExportOptions:
     target: str | None = None
     precision: str = "auto"
     fast: bool = False
+    all_patches: bool = False
     trt: bool = False
     compute_capability: str | None = None
 
@@ -49,5 +50,6 @@ class ExportOptions:
         check(self.ash is None or 1 < self.ash < 100, f"ash is {self.ash}. Use the percentage to drop, such as 90.")
         check(self.target in (None, *TARGETS), f'there is no target "{self.target}". Use cpu or gpu.')
         check(self.precision in PRECISIONS, f'there is no precision "{self.precision}". Use {", ".join(PRECISIONS)}.')
+        check(not (self.fast and self.all_patches), "--fast merges patches, and --all-patches forbids it. Pass one.")
         check(not (self.trt and self.target == "cpu"), "--trt builds for a GPU. Leave out --target cpu.")
         check(self.trt or not self.compute_capability, "--compute-capability is for TensorRT. Add --trt.")

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fobor.errors import check, choose, require
 from fobor.export.options import ExportOptions
-from fobor.network.backbones.vit import regrid
 from fobor.network.encoder import EncoderSpec
 from fobor.network.scores import SCORES
 from fobor.network.scores.base import HeadSpec
@@ -18,8 +17,6 @@ from fobor.runtime.machine import gpus
 from fobor.runtime.photos.framing import Framing
 from fobor.toolkit.model import Model
 
-# --fast keeps this share of the patches a side: 10 of 14, which is half the work.
-FAST_GRID_SHARE = 0.72
 HOW_TO_GET = {
     "text": "a CLIP model",
     "background": "a model trained with --method mambo",
@@ -34,6 +31,7 @@ class Plan:
     target: Literal["cpu", "gpu"]
     precisions: tuple[str, ...]
     scores: tuple[str, ...]
+    lightening: Literal["none", "free", "fast"]
     framing: Framing
     encoder: EncoderSpec
     weights: dict[str, Tensor]
@@ -56,8 +54,8 @@ def make_plan(model: Model, options: ExportOptions) -> Plan:
 
     projection = weights["projection.weight"]
     tensors = {
-        "projection": projection,
-        "bias": weights.get("projection.bias", torch.zeros(len(projection))),
+        "projection": projection.clone(),
+        "bias": weights.get("projection.bias", torch.zeros(len(projection))).clone(),
         **model.texts(),
     }
     scores = _scores(options, tensors, len(known.classes))
@@ -69,12 +67,12 @@ def make_plan(model: Model, options: ExportOptions) -> Plan:
         margin=framing.margin,
         views=draw_views(known.seed) if options.tta else (),
     )
-    if options.fast:
-        check(encoder.family == "vit", f"--fast works on CLIP's ViT backbones, not on {known.backbone}. Leave it out.")
-        grid = max(1, round(FAST_GRID_SHARE * encoder.options["grid"]))
-        encoder = replace(encoder, options={**encoder.options, "grid": grid}, reduced=grid * encoder.options["patch"])
-        weights["positions"] = regrid(weights["positions"], grid)
-
+    check(
+        encoder.family == "vit" or not options.fast,
+        f"--fast works on CLIP's ViT backbones, not on {known.backbone}. Leave it out.",
+    )
+    # Only the fused score is refitted to merged features, and fp32 is the model that the others are compared with.
+    may_merge = encoder.family == "vit" and scores[0] == "fused" and options.precision != "fp32"
     width = projection.shape[1]
     kept = 0 if options.ash is None else max(1, width - round(width * options.ash / 100))
     force = known.settings["force"] if known.method == "fa" else 0.0
@@ -83,6 +81,7 @@ def make_plan(model: Model, options: ExportOptions) -> Plan:
         "gpu" if on_gpu else "cpu",
         _precisions(options, on_gpu, weights),
         scores,
+        "fast" if options.fast else "free" if may_merge and not options.all_patches else "none",
         framing,
         encoder,
         weights,

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fobor.network.encoder import Encoder, EncoderSpec
@@ -26,6 +27,8 @@ FLOOR = 0.8
 WEIGHT_LIMIT = 63
 # The patch embedding is under 1% of the work, and in int8 most of the error. Swin's position network sees no photo.
 LEFT_FLOAT = re.compile(r"^embed$|patch_embed|cpb_mlp")
+# The layer of a block whose last outputs take up another's gain and shift. Attention only averages the values.
+FOLDED_INTO = {"qkv": "norm1", "up": "norm2", "out": "qkv"}
 
 
 @dataclass
@@ -37,6 +40,10 @@ class _Inputs:
     total: Tensor
     rows: int
 
+    @property
+    def mean(self) -> Tensor:
+        return self.total / self.rows
+
 
 def quantise(encoder: Encoder, batches: Iterable[np.ndarray], target: str) -> tuple[EncoderSpec, dict[str, Tensor]]:
     """The spec and weights of `encoder` with every linear layer that sees tokens in int8."""
@@ -47,23 +54,26 @@ def quantise(encoder: Encoder, batches: Iterable[np.ndarray], target: str) -> tu
     for name, inputs in seen.items():
         weight, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", 0.0)
         rescaling[name] = gain, shift = _smoothing(inputs, weight, ACTIVATIONS[target])
-        layer = _rounded(weight / gain, bias, shift, inputs.total / inputs.rows * gain + shift)
+        layer = _rounded(weight / gain, bias, shift, inputs.mean * gain + shift)
         weights |= {f"{name}.{part}": tensor for part, tensor in layer.items()}
 
-    norms = {
-        f"{name}.{linear}": f"{name}.{norm}"
+    before = {
+        f"{name}.{linear}": f"{name}.{source}"
         for name, block in backbone.named_modules()
         if isinstance(block, Block)
-        for linear, norm in (("qkv", "norm1"), ("up", "norm2"))
+        for linear, source in FOLDED_INTO.items()
         if f"{name}.{linear}" in seen
     }
     for name, (gain, shift) in rescaling.items():
-        if norm := norms.get(name):
-            weights[f"{norm}.weight"] = weights[f"{norm}.weight"] * gain
-            weights[f"{norm}.bias"] = weights[f"{norm}.bias"] * gain + shift
+        if source := before.get(name):
+            factor = f"{source}.scale" if source in seen else f"{source}.weight"
+            untouched = (len(weights[factor]) - len(gain), 0)
+            gain, shift = F.pad(gain, untouched, value=1), F.pad(shift, untouched)
+            weights[factor] = weights[factor] * gain
+            weights[f"{source}.bias"] = weights[f"{source}.bias"] * gain + shift
         else:
             weights |= {f"{name}.gain": gain, f"{name}.shift": shift}
-    return replace(encoder.spec, quantised=tuple(seen), folded=tuple(norms), target=target), weights
+    return replace(encoder.spec, quantised=tuple(seen), folded=tuple(before), target=target), weights
 
 
 def _observe(encoder: Encoder, batches: Iterable[np.ndarray]) -> dict[str, _Inputs]:
@@ -99,10 +109,9 @@ def _smoothing(inputs: _Inputs, weight: Tensor, dtype: torch.dtype) -> tuple[Ten
     gain = importance.clamp(min=0.05 * importance.median() + 1e-8) ** (1 - MIGRATION) / reach**MIGRATION
     gain *= 127 / (gain * reach).max()
     # A channel's spare room goes to the side that it has been seen to stray to, which after a GELU is upward.
-    mean = inputs.total / inputs.rows
-    below = ((mean - inputs.low + 1e-8) / (inputs.high - inputs.low + 2e-8)).clamp(0, 1)
+    below = ((inputs.mean - inputs.low + 1e-8) / (inputs.high - inputs.low + 2e-8)).clamp(0, 1)
     # A whole number, so that the many activations at exactly 0 take no rounding error.
-    return gain, (torch.iinfo(dtype).min + 1 + 254 * below - gain * mean).round()
+    return gain, (torch.iinfo(dtype).min + 1 + 254 * below - gain * inputs.mean).round()
 
 
 def _rounded(weight: Tensor, bias: Tensor | float, shift: Tensor, mean_input: Tensor) -> dict[str, Tensor]:

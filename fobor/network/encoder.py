@@ -14,6 +14,7 @@ from fobor.errors import choose
 from fobor.network.backbones import FAMILIES
 from fobor.network.backbones.base import Features
 from fobor.network.precision import to_half, to_int8
+from fobor.network.transformer import unit
 from fobor.network.views import View, Views
 
 
@@ -69,8 +70,12 @@ class Encoder(nn.Module):
         if spec.half:
             to_half(self.backbone)
         self.views = Views(spec.views, spec.size, spec.margin) if spec.views else None
-        self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1))
-        self.register_buffer("gain", 1 / (255 * torch.tensor(spec.std).view(3, 1, 1)))
+        # A whole row of each, since ONNX Runtime keeps the channels last and is slow to repeat three values.
+        mean, std = (
+            255 * torch.tensor(x).view(3, 1, 1).repeat(1, 1, spec.reduced or spec.size) for x in (spec.mean, spec.std)
+        )
+        self.register_buffer("mean", mean)
+        self.register_buffer("gain", 1 / std)
         self.register_buffer("reduce", _resampling(spec.size, spec.reduced) if spec.reduced else None)
         self.requires_grad_(False).eval()
 
@@ -86,11 +91,6 @@ class Encoder(nn.Module):
         if "patches" in features:
             features["patches"] = unit(features["patches"])
         return {name: value.unflatten(0, (-1, 1 + len(self.spec.views))) for name, value in features.items()}
-
-
-def unit(x: Tensor) -> Tensor:
-    """Rows of length 1."""
-    return x * (x.square().sum(-1, keepdim=True) + 1e-20).rsqrt()
 
 
 def _resampling(size: int, reduced: int) -> Tensor:

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fobor.errors import choose
-from fobor.network.encoder import unit
 from fobor.network.scores import SCORES
 from fobor.network.scores.base import Evidence, HeadSpec
+from fobor.network.transformer import unit
 
 
 class Head(nn.Module):

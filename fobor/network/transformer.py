@@ -1,10 +1,15 @@
-"""The transformer block of CLIP's image and text towers."""
+"""The transformer block of CLIP's image and text towers, and the unit length that their features are compared at."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 QUICK_GELU = 1.702
+
+
+def unit(x: Tensor) -> Tensor:
+    """Rows of length 1."""
+    return x * (x.square().sum(-1, keepdim=True) + 1e-20).rsqrt()
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:

@@ -46,6 +46,13 @@ def usable_cores() -> int:
     return cpu_count()
 
 
+def limit_torch(threads: int | None = None) -> None:
+    """torch counts the host's cores, and under a container's quota that many threads stall one another."""
+    import torch
+
+    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
+
+
 @cache
 def has_vnni() -> bool:
     """Whether the CPU has x86's int8 dot-product instructions, as far as Linux tells."""

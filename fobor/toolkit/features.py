@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fobor import cache
 from fobor.errors import FoborError
-from fobor.network.encoder import Encoder, EncoderSpec, unit
+from fobor.network.encoder import Encoder, EncoderSpec
+from fobor.network.transformer import unit
 from fobor.progress import log, progress
 from fobor.runtime.photos.framing import Framing
 from fobor.runtime.photos.jobs import random_crop

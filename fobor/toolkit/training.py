@@ -13,6 +13,7 @@ from fobor.errors import check, choose
 from fobor.network.weights import save_weights
 from fobor.progress import log
 from fobor.runtime.engines import parse_device
+from fobor.runtime.machine import limit_torch
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.walk import read_lines
 from fobor.storage import PathLike, digest, file_digest
@@ -41,6 +42,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     changes = options.changes()
     settings_for(method, options.recipe, 2, 2, changes)  # refuses impossible values before any work
     MODELS.check_replaceable(Path(output))
+    limit_torch()
     read = datasets.read_unlabelled if is_classifier else datasets.read_classes
     dataset = read(data, options.val, options.shots, options.seed)
     words = () if is_classifier else datasets.read_words(dataset.classes, options.class_names)

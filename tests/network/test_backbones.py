@@ -35,7 +35,8 @@ CLIPS = {
     "ViT": (TINY_VISION, {}),
     "ViT with QuickGELU": (TINY_VISION, {"quick_gelu": True}),
     "ResNet": ({"image_size": 64, "layers": [1, 2, 1, 1], "width": 8, "patch_size": None}, {}),
-    "EVA01": (eva("eva_giant_patch14_224"), {"custom_text": True}),
+    # With more than 256 tokens, as the real one has.
+    "EVA01": (eva("eva_giant_patch14_224", patch_size=2), {"custom_text": True}),
     "EVA02": (eva("eva02_base_patch16_clip_224"), {"custom_text": True}),
 }
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
@@ -74,10 +75,7 @@ def assert_exports(encoder, folder):
         got = engine.run(list(pixels[:count].numpy()))
         for name, expected in encoder(pixels[:count]).items():
             np.testing.assert_allclose(got[name], expected, atol=2e-4, err_msg=name)
-    if any(node.op_type == "Col2Im" for node in proto.graph.node) and "tensorrt_rtx" in build.installed():
-        with pytest.raises(FoborError, match="could not read the graph"):  # VOLO's, which TensorRT lacks
-            build.build(build.import_tensorrt(None), graph, folder / "engine", None, "8.9", 4)
-    elif "tensorrt_rtx" in build.installed():
+    if "tensorrt_rtx" in build.installed():
         build.build(build.import_tensorrt(None), graph, folder / "engine", None, "8.9", 4)
         assert (folder / "engine").stat().st_size
 

@@ -8,9 +8,10 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from fobor.network.encoder import Encoder, unit
+from fobor.network.encoder import Encoder
 from fobor.network.head import Head
 from fobor.network.scores.base import HeadSpec
+from fobor.network.transformer import unit
 from fobor.toolkit.pretrained import choose_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings

@@ -31,8 +31,9 @@ class Eva(Backbone):
 
         if "patches" in wanted:
             # The class token attends to all, and each patch to itself alone.
-            allowed = torch.eye(x.shape[1], device=x.device)
-            allowed = torch.cat([torch.ones_like(allowed[:1]), allowed[1:]]) > 0
+            # Not torch.eye, which past 256 tokens exports with a uint16 that TensorRT refuses.
+            tokens = torch.arange(x.shape[1], device=x.device)
+            allowed = (tokens[:, None] == 0) | (tokens[:, None] == tokens)
             out = trunk.norm(last(x, rope=rope, attn_mask=allowed))
             features = {"pooled": out[:, 0], "patches": self.projection(out)[:, 1:]}
         else:

@@ -1,6 +1,6 @@
 """CLIP's vision transformer, giving global and patch features in one pass."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -8,15 +8,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fobor.network.backbones.base import Backbone, Features, relevance, tapped_blocks
+from fobor.network.merging import Groups, patch_mean, regroup, spread
 from fobor.network.transformer import Block, attend, block_weights
 
 
 class VisionTransformer(Backbone):
+    """`merges` pairs the index of a block with the number of groups that it merges the patch tokens into."""
+
     def __init__(
-        self, grid: int, patch: int, width: int, heads: int, hidden: int, depth: int, out: int, quick_gelu: bool
+        self,
+        grid: int,
+        patch: int,
+        width: int,
+        heads: int,
+        hidden: int,
+        depth: int,
+        out: int,
+        quick_gelu: bool,
+        merges: Sequence[tuple[int, int]] = (),
     ) -> None:
         super().__init__()
-        self.grid, self.patch, self.heads = grid, patch, heads
+        self.grid, self.patch, self.heads, self.merges = grid, patch, heads, dict(merges)
         self.embed = nn.Linear(3 * patch**2, width, bias=False)
         self.class_token = nn.Parameter(torch.empty(1, 1, width))
         self.positions = nn.Parameter(torch.empty(1 + grid**2, width))
@@ -31,17 +43,26 @@ class VisionTransformer(Backbone):
         *body, last = self.blocks
         assert isinstance(last, Block)
         taps, means = tapped_blocks(len(self.blocks)), {}
+        groups: Groups | None = None
+        bias = None
         for index, block in enumerate(body):
-            x = block(x)
+            assert isinstance(block, Block)
+            if index in self.merges:  # the groups ask, and the tokens that they were made from answer
+                queries, keys, values = block.project(x)
+                groups = regroup(groups, x, keys, self.merges[index])
+                x = block.finish(groups.merge(x), attend(groups.merge(queries), keys, values, self.heads, bias))
+                bias = groups.attention_bias().to(x.dtype)
+            else:
+                x = block(x, bias)
             if "layers" in wanted and index in taps:
-                means[index] = x[:, 1:].float().mean(1)
+                means[index] = patch_mean(groups, x)
 
         # In the last block only the class token attends. A patch keeps its own value, which aligns it with text.
         queries, keys, values = last.project(x)
-        mixed = attend(queries[:, :1], keys, values, self.heads)
+        mixed = attend(queries[:, :1], keys, values, self.heads, bias)
         if "patches" in wanted:
             x = self.norm_out(last.finish(x, torch.cat([mixed, values[:, 1:]], 1)))
-            features = {"pooled": x[:, 0], "patches": self.projection(x)[:, 1:]}
+            features = {"pooled": x[:, 0], "patches": spread(groups, self.projection(x)[:, 1:])}
         else:
             features = {"pooled": self.norm_out(last.finish(x[:, :1], mixed))[:, 0]}
         if "layers" in wanted:

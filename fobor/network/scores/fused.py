@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fobor.network.encoder import unit
 from fobor.network.scores.base import Evidence, Judgement
+from fobor.network.transformer import unit
 
 SPACES = {"global": "pooled", "layers": "layers"}
 TERMS = ("name", "prompt", "patches", "global_match", "global_distance", "layers_match", "layers_distance")

@@ -1,7 +1,7 @@
 """The one interface of all engines. An engine runs a graph and holds no scoring arithmetic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +18,11 @@ Outputs = dict[str, np.ndarray]
 
 # Counted in views, so TTA takes a quarter as many photos.
 CPU_BATCH, GPU_BATCH = 4, 256
+
+
+def joined(batches: Iterable[Outputs]) -> Outputs:
+    parts = list(batches)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 class OutOfMemoryError(FoborError):
@@ -118,7 +123,7 @@ class Engine(ABC):
                     ) from None
                 self.batch_size = min(self.batch_size, len(batch) // 2)
                 log.warning("%s ran out of memory; the batch size is now %d.", self.device, self.batch_size)
-        return {name: np.concatenate([part[name] for part in parts]) for name in self.graph.outputs}
+        return joined(parts)
 
     @property
     def device(self) -> str:

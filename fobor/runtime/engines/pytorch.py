@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
-from fobor.runtime.machine import Gpu
+from fobor.runtime.machine import Gpu, limit_torch
 
 
 class PyTorchEngine(Engine):
@@ -30,6 +30,7 @@ class PyTorchEngine(Engine):
         from fobor.runtime.engines.torch_runner import LANES, CpuRunner, CudaRunner
 
         super().__init__(graph, gpu, tuning)
+        limit_torch(tuning.threads)
         self.version = torch.__version__
         self.lanes = LANES if gpu else 1
         self.runner = CudaRunner(graph, gpu.index) if gpu else CpuRunner(graph)

@@ -1,5 +1,7 @@
 """Choosing an engine, and refusing one."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,22 @@ def test_serving_needs_no_torch_and_reports_to_nobody(seeded_bundle, engine, tmp
     )
     assert ran.stdout == "class 0\n[]\n", ran.stderr
     assert not list((tmp_path / "home").iterdir()), "telemetry leaves a device identifier in the home folder"
+
+
+@pytest.mark.parametrize(
+    "confine",
+    # loky folds that variable into its count just as it does a container's quota.
+    ["os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", "os.environ['LOKY_MAX_CPU_COUNT'] = '1'"],
+    ids=["affinity", "quota"],
+)
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity")
+def test_a_process_held_to_one_core_starts_one_of_everything(seeded_bundle, confine):
+    ran = run_python(
+        f"import os, sys, torch, fobor; torch.set_num_threads(8); {confine}\n"
+        "for engine in ('onnxruntime', 'pytorch'):\n"
+        "    detector = fobor.Detector.load(sys.argv[1], engine=engine, device='cpu', throughput=True)\n"
+        "    print(detector.engines[0].threads, detector.engines[0].lanes, detector.pool.size)\n"
+        "print(torch.get_num_threads())",
+        seeded_bundle("fp32").folder,
+    )
+    assert ran.stdout == "1 1 1\n1 1 1\n1\n", ran.stderr

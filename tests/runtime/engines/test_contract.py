@@ -36,9 +36,12 @@ def assert_agree(bundle, got, expected, share=None):
     np.testing.assert_allclose(got["probabilities"].sum(1), 1, atol=1e-4)
 
 
-@pytest.mark.parametrize(("precision", "tta"), [("fp32", False), ("fp32", True), ("fp16", True), ("int8", False)])
-def test_it_equals_pytorch_at_any_batch_size(seeded_bundle, choice, precision, tta):
-    bundle = seeded_bundle(precision, tta)
+@pytest.mark.parametrize(
+    ("precision", "extra"),
+    [("fp32", ""), ("fp32", "tta"), ("fp32", "fast"), ("fp16", "tta"), ("fp16", "fast"), ("int8", "")],
+)
+def test_it_equals_pytorch_at_any_batch_size(seeded_bundle, choice, precision, extra):
+    bundle = seeded_bundle(precision, extra == "tta", fast=extra == "fast")
     graph, photos = Graph.of(bundle), pixels_for(bundle, 32)
     expected = CpuRunner(graph).run(photos, 32)
     engine = open_engines(graph, tuning=Tuning(32), **choice)[0]

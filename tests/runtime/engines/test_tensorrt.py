@@ -61,6 +61,14 @@ def test_a_real_engine_builds(trt, seeded_bundle, precision, tta, tmp_path):
     assert build.is_own(tmp_path / "engine")
 
 
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_an_engine_that_merges_patches_builds(trt, seeded_bundle, precision, tmp_path):
+    graph = Graph.of(seeded_bundle(precision, fast=True))
+    assert graph.encoder["options"]["merges"]
+    build.build(trt, graph, tmp_path / "engine", None, "8.9")
+    assert (tmp_path / "engine").stat().st_size > 20_000
+
+
 def test_export_builds_an_engine_with_no_gpu(trt, model, cli, tmp_path):
     assert cli("export", model, "-o", tmp_path / "b", "--trt", "--compute-capability", "12.0").exit_code == 0
     held = json.loads(cli("info", tmp_path / "b", "--json").stdout)["bundle"]

@@ -1,0 +1,84 @@
+"""Less work a photo for CLIP's ViTs: patches are merged in the later blocks, and with --fast the input is smaller."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fobor.export.known import mild_view
+from fobor.export.plan import Plan
+from fobor.network.backbones.vit import regrid
+from fobor.network.encoder import Encoder
+from fobor.network.transformer import unit
+from fobor.progress import log
+
+# Twelfths of the depth -> the share of the patches that is left from there on. Merging sooner or harder loses the
+# words printed on things.
+SCHEDULE = {5: 0.898, 6: 0.816, 7: 0.653, 8: 0.49, 9: 0.327, 10: 0.245}
+FEWEST_GROUPS = 24
+# --fast keeps this share of the patches a side: 10 of 14.
+FAST_GRID_SHARE = 0.72
+MEASURED_PHOTOS = 16
+# Merging counts as free while it moves features by less than this share of their variance over the known photos.
+# On the hardest of the benchmark's tasks, 4% costs one point of AUROC.
+FREE_CHANGE = 0.06
+
+
+def lighten(plan: Plan, known: np.ndarray) -> Plan:
+    """The plan with its `lightening` done, unless that was to be free and is not on the `known` photos."""
+    if plan.lightening == "none":
+        return plan
+    fast = plan.lightening == "fast"
+    light = _merged(_smaller(plan) if fast else plan)
+    if (work := _tokens(light) / _tokens(plan)) == 1:
+        return plan
+    photos = np.stack([mild_view(known[n % len(known)], "lighten", n // len(known)) for n in range(MEASURED_PHOTOS)])
+    whole = _pooled(plan, photos)
+    # A shift common to all photos does no harm, since the head is fitted on the shifted features.
+    change = float((_pooled(light, photos) - whole).var(0).sum() / whole.var(0).sum().clamp(min=1e-12))
+    cost = f"moves features by {change:.0%} of their variance over the known photos"
+    if not (fast or change <= FREE_CHANGE):
+        log.info("Keeping all patches, since merging them %s.", cost)
+        return plan
+    log.info("%s leaves %.0f%% of the work, and %s.", "--fast" if fast else "Merging patches", 100 * work, cost)
+    return light
+
+
+def _merged(plan: Plan) -> Plan:
+    options = plan.encoder.options
+    patches = left = options["grid"] ** 2
+    merges = {}
+    for twelfths, share in SCHEDULE.items():
+        block, groups = options["depth"] * twelfths // 12, max(FEWEST_GROUPS, round(share * patches))
+        if groups < left and block < options["depth"] - 1:
+            merges[block] = left = groups
+    return replace(plan, encoder=replace(plan.encoder, options={**options, "merges": list(merges.items())}))
+
+
+def _smaller(plan: Plan) -> Plan:
+    options = plan.encoder.options
+    grid = max(1, round(FAST_GRID_SHARE * options["grid"]))
+    return replace(
+        plan,
+        encoder=replace(plan.encoder, options={**options, "grid": grid}, reduced=grid * options["patch"]),
+        weights={**plan.weights, "positions": regrid(plan.weights["positions"], grid)},
+    )
+
+
+def _tokens(plan: Plan) -> int:
+    """Summed over the blocks. The work is nearly in proportion."""
+    options = plan.encoder.options
+    return sum(
+        1 + min([options["grid"] ** 2, *(groups for at, groups in options.get("merges", ()) if at <= block)])
+        for block in range(options["depth"])
+    )
+
+
+@torch.no_grad()
+def _pooled(plan: Plan, photos: np.ndarray) -> Tensor:
+    """Of the plain view."""
+    encoder = Encoder(replace(plan.encoder, outputs=("pooled",), margin=0, views=()), plan.weights)
+    inner = slice(plan.encoder.margin, plan.encoder.margin + plan.encoder.size)
+    batches = torch.from_numpy(photos)[:, inner, inner].split(4)
+    return unit(torch.cat([encoder(batch)["pooled"][:, 0] for batch in batches]))

@@ -1,0 +1,60 @@
+"""Merging a ViT's redundant patch tokens into a fixed number of groups, so that later blocks have less to do."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Tokens join groups by a sharp softmax, so that a rounding error moves a near tie a little and does not flip it.
+SHARPNESS = 50
+
+
+class Groups(NamedTuple):
+    """G groups, made from the T tokens of the merge before and so from P patches. The class token is never merged."""
+
+    members: Tensor  # [N, G, P]: each patch's share in each group
+    sizes: Tensor  # [N, G, 1]
+    averaging: Tensor  # [N, G, T]
+
+    def merge(self, tokens: Tensor) -> Tensor:
+        """[N, 1 + T, W] -> [N, 1 + G, W]."""
+        return torch.cat([tokens[:, :1], self.averaging.to(tokens.dtype) @ tokens[:, 1:]], 1)
+
+    def attention_bias(self) -> Tensor:
+        """With it a group draws as much attention as its patches would together. [N, 1, 1, 1 + G]."""
+        return F.pad(self.sizes.mT.log(), (1, 0))[:, None]
+
+
+def regroup(groups: Groups | None, tokens: Tensor, keys: Tensor, count: int) -> Groups:
+    """`count` leaders are chosen, each far in its key from every weightier token, and each token joins the nearest.
+
+    Weight goes by length, since CLIP gathers what it has read, and the photo as a whole, in a few long tokens.
+    """
+    keys, weights = keys[:, 1:].float(), _squares(tokens.float())[:, 1:]
+    if groups:
+        weights = weights * groups.sizes.sqrt()
+    keys = keys - keys.mean(1, keepdim=True)
+    squares = _squares(keys)
+    distances = (squares + squares.mT - 2 * (keys @ keys.mT)) / (squares.mean(1, keepdim=True) + 1e-12)
+    novelty = torch.where(weights.mT > weights, distances, 1e3).amin(-1, keepdim=True)
+    leaders = (novelty * weights).mT.topk(count).indices
+    shares = (-SHARPNESS * distances.gather(2, leaders.expand(-1, keys.shape[1], -1))).softmax(-1).mT
+    patches = shares * groups.sizes.mT if groups else shares
+    sizes = patches.sum(-1, keepdim=True) + 1e-6
+    return Groups(shares @ groups.members if groups else shares, sizes, patches / sizes)
+
+
+def _squares(rows: Tensor) -> Tensor:
+    return (rows * rows).sum(-1, keepdim=True)
+
+
+def patch_mean(groups: Groups | None, tokens: Tensor) -> Tensor:
+    """[N, 1 + G, W] -> [N, W], in float32."""
+    patches = tokens[:, 1:].float()
+    return (groups.sizes.mT @ patches)[:, 0] / groups.members.shape[2] if groups else patches.mean(1)
+
+
+def spread(groups: Groups | None, values: Tensor) -> Tensor:
+    """Each patch gets its group's value. [N, G, D] -> [N, P, D]."""
+    return groups.members.mT.to(values.dtype) @ values if groups else values

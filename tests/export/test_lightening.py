@@ -1,0 +1,65 @@
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import fobor
+from bench.seeded import TINY_VIT, class_photo, seeded_model
+from fobor.export import lightening
+from fobor.export.options import ExportOptions
+from fobor.export.plan import make_plan
+from fobor.runtime.photos.walk import Walk
+from fobor.toolkit.model import Model
+from fobor.toolkit.pretrained import choose_clip
+from tests.helpers import shared
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return seeded_model(tmp_path_factory.mktemp("deep") / "model", TINY_VIT | {"grid": 8, "depth": 6}, 3, 8)
+
+
+def lightened(model, **options):
+    opened = Model.open(model)
+    plan = make_plan(opened, ExportOptions(**options))
+    known = np.stack([opened.pixels(shot, plan.framing.margin) for shot in opened.manifest.shots[::2]])
+    return lightening.lighten(plan, known).encoder
+
+
+@pytest.mark.parametrize("options", [{"all_patches": True}, {"precision": "fp32"}, {"score": "gl-mcm"}], ids=str)
+def test_the_whole_model_is_kept_where_it_is_asked_for(model, options):
+    assert lightened(model, **options).options == Model.open(model).manifest.encoder.options
+
+
+def test_merging_is_the_default_only_where_it_is_free(model, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "fobor")
+    assert lightened(model, tta=True).options["merges"] == [(2, 57), (3, 42), (4, 24)]
+    monkeypatch.setattr(lightening, "FREE_CHANGE", 1e-9)
+    assert "merges" not in lightened(model).options
+    assert "Keeping all patches" in caplog.text
+    fast = lightened(model, fast=True)
+    assert (fast.reduced, fast.options["merges"]) == (48, [(2, 32), (3, 24)])
+    assert "--fast leaves 47% of the work, and moves features by" in caplog.text
+
+
+def test_a_merging_bundle_names_photos_and_maps_every_patch(model, tmp_path):
+    bundle = fobor.export_bundle(model, tmp_path / "bundle", target="cpu")
+    assert (bundle.manifest.precision, len(bundle.manifest.encoder["options"]["merges"])) == ("int8", 3)
+    explanation = fobor.explain(bundle.folder, class_photo(1, 99, 85, 64))
+    assert (explanation.result.label, len(explanation.patch_map)) == ("class 1", 64)
+
+
+def test_merging_is_free_for_real_clip_on_real_photos(model):
+    photos = list(Walk([shared("data", "tasks", "objects", "train")]))[::10]
+    clip = choose_clip("ViT-B-16", "openai")()
+    plan = replace(make_plan(Model.open(model), ExportOptions()), encoder=clip.spec, weights=clip.weights)
+    with torch.no_grad():
+        light = lightening.lighten(plan, np.stack([clip.framing.load(photo) for photo in photos]))
+    assert light.encoder.options["merges"] == [(5, 176), (6, 160), (7, 128), (8, 96), (9, 64), (10, 48)]
+
+
+def test_fast_and_all_patches_are_refused_together():
+    with pytest.raises(fobor.FoborError, match="Pass one"):
+        ExportOptions(fast=True, all_patches=True)
