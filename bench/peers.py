@@ -5,7 +5,7 @@ As a script, `python -m bench.peers bf16|fp32 PHOTO` is what a user of open_clip
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,12 @@ import open_clip
 import torch
 from PIL import Image
 
+from bench.timing import Loop
 from fobor.runtime.streams import batched, threaded_map
 
 BATCH = 8
+PRECISIONS = ("bf16", "fp32")
 CALIBRATION_PHOTOS = 32
-
-Loop = Callable[[list[str]], object]
 
 
 def has_bf16() -> bool:

@@ -1,7 +1,6 @@
-"""How time and memory grow: with the number of files, the photos' size and the backbone's."""
+"""How time and memory grow: with the number of files and of classes, the photos' size and the backbone's."""
 
 import os
-import sys
 import tempfile
 import threading
 import time
@@ -12,14 +11,20 @@ import numpy as np
 from PIL import Image
 
 import fobor
-from bench.seeded import TINY_VIT, class_photo, seeded_model
-from bench.speed import FOBOR, command
+from bench.seeded import TINY_VIT, class_photo, seeded_clip, seeded_model
+from bench.timing import FOBOR, command
 from fobor.calib.metrics import auroc
 from fobor.runtime.photos.walk import Walk
 
 EVA = {
     "EVA02-B": ("eva02_base_patch16_clip_224", 512, 224),
     "EVA-giant": ("eva_giant_patch14_336", 1024, 336),
+}
+# The patch features have ViT-B/16's shape, 196 by 512, which is what sets the memory. The towers are small for speed.
+SHALLOW_CLIP = {
+    "embed_dim": 512,
+    "vision_cfg": {"image_size": 56, "patch_size": 4, "layers": 3, "width": 64, "head_width": 32},
+    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 128, "heads": 2, "layers": 2},
 }
 
 
@@ -54,8 +59,29 @@ def files(scratch: Path) -> None:
             first.append(time.perf_counter() - started)
 
         threading.Thread(target=await_first_row, daemon=True).start()
-        seconds, memory = command(sys.executable, "-m", "fobor", "serve-batch", bundle, folder, "-o", output)
+        seconds, memory = command(*FOBOR, "serve-batch", bundle, folder, "-o", output)
         print(f"{count} files: {seconds:.1f} s, {memory:.0f} MB, the first row after {first[0]:.1f} s")
+
+
+@main.command()
+@click.pass_obj
+def classes(scratch: Path) -> None:
+    """train, export and serve-batch with 100 classes of 16 generated photos, then with 1,000."""
+    backbone, data = seeded_clip(scratch / "clip", SHALLOW_CLIP)[0], scratch / "data"
+    data.mkdir()
+    for count in (100, 1000):
+        for label in range(len(os.listdir(data)), count):
+            (folder := data / f"kind {label}").mkdir()
+            for number in range(16):
+                class_photo(label, number, 74, 56).save(folder / f"{number}.jpg")
+        model, bundle, served = scratch / f"{count}.model", scratch / f"{count}.bundle", sorted(data.iterdir())[:64]
+        for arguments in (
+            ["train", data, "-o", model, "--backbone", backbone],
+            ["export", model, "-o", bundle],
+            ["serve-batch", bundle, *served, "-o", "-"],
+        ):
+            seconds, memory = command(*FOBOR, "-q", *arguments)
+            print(f"{count} classes, {arguments[0]}: {seconds:.0f} s, {memory:.0f} MB", flush=True)
 
 
 @main.command()
@@ -87,7 +113,7 @@ def backbone(scratch: Path, name: str) -> None:
     architecture, out, size = EVA[name]
     model = seeded_model(scratch / "model", {"name": architecture, "out": out, "options": {}}, 2, 2, "eva", size)
     options = ["--score", "gl-mcm", "--precision", "fp32", "--trt", "--compute-capability", "8.9"]
-    seconds, memory = command(*FOBOR[:-1], "export", model, "-o", scratch / "bundle", *options)
+    seconds, memory = command(*FOBOR, "export", model, "-o", scratch / "bundle", *options)
     print(f"{name}: {seconds:.0f} s, {memory / 1000:.1f} GB at the peak")
 
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import click
 import numpy as np
 
-from bench.study.episodes import Episode, Training
+from bench.study.episodes import WITHOUT_FOBOR, Episode, Training
 from bench.study.features import Features, Task
+from bench.study.relevances import RELEVANCES
 from fobor.network.scores.fused import TERMS
 
 Measure = Callable[[Episode], dict[str, float]]
 Table = Iterator[tuple[str, Measure]]
 
 AUTO, ZERO_SHOT = Training(), Training("zero-shot")
-NO_FOBOR = {"abs": False, "cfr": False}
 CACHED_PAPER = {"views": 4, "folds": 0}
 
 
@@ -38,7 +38,7 @@ def main_table() -> Table:
 
 
 def paper_table() -> Table:
-    for name, changes in (("LoCoOp", NO_FOBOR), ("LoCoOp + FoBoR", {})):
+    for name, changes in (("LoCoOp", WITHOUT_FOBOR), ("LoCoOp + FoBoR", {})):
         yield name, scored(Training("locoop", "paper", CACHED_PAPER | changes), "gl-mcm")
 
 
@@ -78,17 +78,23 @@ def prompts_alone(method: str, changes: dict[str, object]) -> Measure:
 
 
 def fobor_table() -> Table:
-    yield "without FoBoR", prompts_alone("locoop", NO_FOBOR)
+    yield "without FoBoR", prompts_alone("locoop", WITHOUT_FOBOR)
     yield "FoBoR, auto's weights", prompts_alone("locoop", {})
     yield "FoBoR, published weights", prompts_alone("locoop", {"alpha": 0.2, "beta": 3, "n_class": 2, "n_patch": 3})
 
 
 def hosts_table() -> Table:
     for method in ("locoop", "sct", "mambo", "fa"):
-        yield method, prompts_alone(method, NO_FOBOR)
+        yield method, prompts_alone(method, WITHOUT_FOBOR)
         yield f"{method} + FoBoR", prompts_alone(method, {})
     yield "locoop + ABS alone", prompts_alone("locoop", {"cfr": False})
     yield "locoop + CFR alone", prompts_alone("locoop", {"abs": False})
+
+
+def relevance_table() -> Table:
+    yield "attention", prompts_alone("locoop", {})
+    for name in RELEVANCES:
+        yield name, scored(Training(changes={"folds": 0}, relevance=name), "gl-mcm")
 
 
 TABLES = {
@@ -99,6 +105,7 @@ TABLES = {
     "terms": terms_table,
     "fobor": fobor_table,
     "hosts": hosts_table,
+    "relevance": relevance_table,
 }
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bench.study.features import Features, Task, class_of
+from bench.study.relevances import relevances
 from fobor import cache
 from fobor.calib.folds import find_bursts
 from fobor.calib.metrics import auroc, fpr95
@@ -20,8 +21,8 @@ from fobor.export.fitting import HeadFitter
 from fobor.export.known import Rows, view_counts
 from fobor.export.options import ExportOptions
 from fobor.export.recording import Recording
-from fobor.network.encoder import unit
 from fobor.network.scores.base import HeadSpec
+from fobor.network.transformer import unit
 from fobor.network.weights import save_weights
 from fobor.runtime.photos.jobs import thumbnail
 from fobor.storage import digest
@@ -39,6 +40,10 @@ class Training:
     method: str = "locoop"
     recipe: str = "auto"
     changes: Mapping[str, Any] = field(default_factory=dict)
+    relevance: str = "attention"
+
+
+WITHOUT_FOBOR = {"abs": False, "cfr": False}
 
 
 @dataclass(frozen=True)
@@ -82,11 +87,13 @@ class Episode:
         method, clip = METHODS[training.method], self.features.clip
         words = [str(label) if self.numbered else words_of(name) for label, name in enumerate(self.names)]
         settings = settings_for(method, training.recipe, len(words), len(self.known), training.changes)
-        path = cache.section("study") / f"{digest(words, self.known, training.method, settings, self.seed)[:32]}.texts"
+        key = digest(words, self.known, training.method, settings, self.seed)[:32]
+        path = cache.section("study") / f"{key}.{training.relevance}.texts"
         if not path.exists():
             prompts = Prompts(clip, words, settings, torch.device("cpu"))
             texts = fixed_texts(prompts, method, self.seed)
             if method.class_loss and len(words) > 1:
+                relevance = None if training.relevance == "attention" else self.relevances()[training.relevance]
 
                 def feed(photos: list[int], epoch: int) -> dict[str, Tensor]:
                     views = [
@@ -97,12 +104,19 @@ class Episode:
                         [(self.known[photo].key, view) for photo, view in zip(photos, views, strict=True)]
                     )
                     found = {name: values[:, 0].float() for name, values in found.items()}
+                    if relevance is not None:
+                        found["relevance"] = relevance[photos]
                     return {**found, "features": self.embed(found["pooled"])}
 
                 fixed = Texts(texts["frozen"], texts.get("background"), clip.logit_scale)
                 texts |= tuned_texts(Tuner(prompts, fixed, method, settings, self.seed), feed, self.known)
             save_weights(texts, path)
         return load_file(path)
+
+    def relevances(self) -> dict[str, Tensor]:
+        """Of the known photos. The true class's logit is taken with prompts tuned without FoBoR, by the first seed."""
+        text = replace(self, seed=0).texts(Training(changes={"folds": 0, **WITHOUT_FOBOR}))["text"]
+        return relevances(self.features, [shot.key for shot in self.known], text[[shot.label for shot in self.known]])
 
     def embed(self, pooled: Tensor) -> Tensor:
         return unit(pooled @ self.features.clip.weights["projection.weight"].T)

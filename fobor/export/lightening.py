@@ -15,14 +15,14 @@ from fobor.progress import log
 
 # Twelfths of the depth -> the share of the patches that is left from there on. Merging sooner or harder loses the
 # words printed on things.
-SCHEDULE = {5: 0.898, 6: 0.816, 7: 0.653, 8: 0.49, 9: 0.327, 10: 0.245}
+SCHEDULE = {6: 0.816, 7: 0.653, 9: 0.408}
 FEWEST_GROUPS = 24
 # --fast keeps this share of the patches a side: 10 of 14.
 FAST_GRID_SHARE = 0.72
 MEASURED_PHOTOS = 16
 # Merging counts as free while it moves features by less than this share of their variance over the known photos.
-# On the hardest of the benchmark's tasks, 4% costs one point of AUROC.
-FREE_CHANGE = 0.06
+# On the hardest of the benchmark's tasks, this much costs about one point of AUROC.
+FREE_CHANGE = 0.04
 
 
 def lighten(plan: Plan, known: np.ndarray) -> Plan:

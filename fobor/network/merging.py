@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Tokens join groups by a sharp softmax, so that a rounding error moves a near tie a little and does not flip it.
-SHARPNESS = 50
+SHARPNESS = 400
 
 
 class Groups(NamedTuple):
@@ -32,17 +32,16 @@ def regroup(groups: Groups | None, tokens: Tensor, keys: Tensor, count: int) -> 
     Weight goes by length, since CLIP gathers what it has read, and the photo as a whole, in a few long tokens.
     """
     keys, weights = keys[:, 1:].float(), _squares(tokens.float())[:, 1:]
-    if groups:
-        weights = weights * groups.sizes.sqrt()
-    keys = keys - keys.mean(1, keepdim=True)
-    squares = _squares(keys)
-    distances = (squares + squares.mT - 2 * (keys @ keys.mT)) / (squares.mean(1, keepdim=True) + 1e-12)
-    novelty = torch.where(weights.mT > weights, distances, 1e3).amin(-1, keepdim=True)
+    before = groups.sizes if groups else torch.ones_like(weights)
+    weights, squares = weights * before.sqrt(), _squares(keys)
+    distances = squares + squares.mT - 2 * (keys @ keys.mT)
+    # No sum or mean runs along the tokens: ONNX Runtime's order for it follows the batch size, which int8 magnifies.
+    distances = distances / (distances.amax((1, 2), keepdim=True) + 1e-12)
+    novelty = torch.where(weights.mT > weights, distances, 100.0).amin(-1, keepdim=True)
     leaders = (novelty * weights).mT.topk(count).indices
     shares = (-SHARPNESS * distances.gather(2, leaders.expand(-1, keys.shape[1], -1))).softmax(-1).mT
-    patches = shares * groups.sizes.mT if groups else shares
-    sizes = patches.sum(-1, keepdim=True) + 1e-6
-    return Groups(shares @ groups.members if groups else shares, sizes, patches / sizes)
+    sizes = shares @ before + 1e-6
+    return Groups(shares @ groups.members if groups else shares, sizes, shares * before.mT / sizes)
 
 
 def _squares(rows: Tensor) -> Tensor:

@@ -35,20 +35,26 @@ def test_the_whole_model_is_kept_where_it_is_asked_for(model, options):
 
 def test_merging_is_the_default_only_where_it_is_free(model, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "fobor")
-    assert lightened(model, tta=True).options["merges"] == [(2, 57), (3, 42), (4, 24)]
+    assert lightened(model, tta=True).options["merges"] == [(3, 42), (4, 26)]
     monkeypatch.setattr(lightening, "FREE_CHANGE", 1e-9)
     assert "merges" not in lightened(model).options
     assert "Keeping all patches" in caplog.text
     fast = lightened(model, fast=True)
-    assert (fast.reduced, fast.options["merges"]) == (48, [(2, 32), (3, 24)])
-    assert "--fast leaves 47% of the work, and moves features by" in caplog.text
+    assert (fast.reduced, fast.options["merges"]) == (48, [(3, 24)])
+    assert "--fast leaves 48% of the work, and moves features by" in caplog.text
 
 
-def test_a_merging_bundle_names_photos_and_maps_every_patch(model, tmp_path):
+def test_a_merging_bundle_maps_every_patch_and_scores_alike_in_any_batch(model, tmp_path):
     bundle = fobor.export_bundle(model, tmp_path / "bundle", target="cpu")
-    assert (bundle.manifest.precision, len(bundle.manifest.encoder["options"]["merges"])) == ("int8", 3)
+    assert (bundle.manifest.precision, len(bundle.manifest.encoder["options"]["merges"])) == ("int8", 2)
     explanation = fobor.explain(bundle.folder, class_photo(1, 99, 85, 64))
     assert (explanation.result.label, len(explanation.patch_map)) == ("class 1", 64)
+    photos = [class_photo(number % 5, number, 85, 64) for number in range(100, 164)]
+    alone, together = (
+        [result.score for result in fobor.Detector.load(bundle.folder, engine="onnxruntime", **how).predict(photos)]
+        for how in ({"batch_size": 1}, {"batch_size": 7, "throughput": True})
+    )
+    np.testing.assert_allclose(alone, together, atol=1e-4)
 
 
 def test_merging_is_free_for_real_clip_on_real_photos(model):
@@ -57,7 +63,7 @@ def test_merging_is_free_for_real_clip_on_real_photos(model):
     plan = replace(make_plan(Model.open(model), ExportOptions()), encoder=clip.spec, weights=clip.weights)
     with torch.no_grad():
         light = lightening.lighten(plan, np.stack([clip.framing.load(photo) for photo in photos]))
-    assert light.encoder.options["merges"] == [(5, 176), (6, 160), (7, 128), (8, 96), (9, 64), (10, 48)]
+    assert light.encoder.options["merges"] == [(6, 160), (7, 128), (9, 80)]
 
 
 def test_fast_and_all_patches_are_refused_together():

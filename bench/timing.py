@@ -1,0 +1,53 @@
+"""Clocks for the benchmarks."""
+
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import click
+import psutil
+
+FOBOR = [sys.executable, "-m", "fobor"]
+
+# Takes the paths of photos and gives a row for each.
+Loop = Callable[[list[str]], object]
+
+
+class Cost(NamedTuple):
+    """`megabytes` is the peak resident size of a process and its children together."""
+
+    seconds: float
+    megabytes: float
+
+
+def race(contenders: Mapping[str, tuple[Loop, list[str]]], rounds: int) -> dict[str, float]:
+    """The best photos a second of each, as they take turns."""
+    best = dict.fromkeys(contenders, 0.0)
+    for _ in range(rounds):
+        for name, (work, paths) in contenders.items():
+            started = time.perf_counter()
+            work(paths)
+            best[name] = max(best[name], len(paths) / (time.perf_counter() - started))
+    return best
+
+
+def command(*arguments: object) -> Cost:
+    started, sizes, ended = time.perf_counter(), [0], threading.Event()
+    run = subprocess.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL)
+
+    def sample() -> None:
+        while not ended.wait(0.25):
+            with suppress(psutil.Error):
+                parent = psutil.Process(run.pid)
+                sizes.append(sum(process.memory_info().rss for process in (parent, *parent.children(recursive=True))))
+
+    threading.Thread(target=sample, daemon=True).start()
+    failed = run.wait()
+    ended.set()
+    if failed:
+        raise click.ClickException(f"{arguments} failed")
+    return Cost(time.perf_counter() - started, max(sizes) / 1e6)
