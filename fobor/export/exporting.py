@@ -136,7 +136,7 @@ class _Export:
         if options.fast:
             right = np.mean(fit.probabilities.argmax(1) == rows.labels[fit.rows])
             log.info("With --fast, %.1f%% of the held-out photos are named right.", 100 * right)
-        # TensorRT holds the weights three times over while it builds, so these go first.
+        # TensorRT holds several copies of the weights while it builds, so these go first.
         del reference
         plan.weights.clear()
         gc.collect()

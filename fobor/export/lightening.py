@@ -13,8 +13,8 @@ from fobor.network.encoder import Encoder
 from fobor.network.transformer import unit
 from fobor.progress import log
 
-# Twelfths of the depth -> the share of the patches that is left from there on. Merging sooner or harder loses the
-# words printed on things.
+# Twelfths of the depth -> the share of the patches that is left from there on. Merging sooner or harder loses
+# what tells crowded photos apart.
 SCHEDULE = {6: 0.816, 7: 0.653, 9: 0.408}
 FEWEST_GROUPS = 24
 # --fast keeps this share of the patches a side: 10 of 14.
