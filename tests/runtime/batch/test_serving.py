@@ -189,7 +189,10 @@ def test_twenty_kills_end_in_the_rows_of_one_clean_run(bundle, detector, many, t
 def test_an_interrupted_run_fails_plainly_and_resumes(bundle, detector, many, trouble, tmp_path):
     output = tmp_path / "rows.jsonl"
     with subprocess.Popen(
-        [*FOBOR, "serve-batch", bundle, many, "-o", output], stderr=subprocess.PIPE, text=True
+        [*FOBOR, "serve-batch", bundle, many, "-o", output],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
     ) as run:
         if trouble == "full disk":
             resource.prlimit(run.pid, resource.RLIMIT_FSIZE, (50_000, 50_000))
