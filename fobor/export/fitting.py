@@ -18,6 +18,7 @@ from fobor.network.head import Head
 from fobor.network.scores import SCORES, fused
 from fobor.network.scores.base import HeadSpec
 from fobor.network.transformer import unit
+from fobor.runtime.engines.base import joined
 
 # Fewer distinct held-out photos than this say too little about the spread of new ones.
 FEWEST_HELD_OUT = 3
@@ -69,8 +70,7 @@ class HeadFitter:
         rows = np.concatenate([np.flatnonzero(split.held_out) for split in splits])
 
         def each(work: Callable[[Head, Tensors], Tensors]) -> dict[str, np.ndarray]:
-            results = [self._held_out(self._head(spec, base, split), work, split, source) for split in splits]
-            return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+            return joined(self._held_out(self._head(spec, base, split), work, split, source) for split in splits)
 
         whole = _Split(~known.val, known.val, None)
         if score != "fused":
