@@ -47,7 +47,7 @@ def library_scores(name: str, photos: list[np.ndarray]) -> list[tuple[dict[str, 
 
 def compare(model: Model, bundle: Path, paths: list[str]) -> None:
     """Both get the same pixels, since resizing differs from torchvision's by rounding."""
-    photos = [replace(model.manifest.framing, margin=0).load(path) for path in paths]
+    photos = [replace(model.manifest.preprocessing, margin=0).load(path) for path in paths]
     for options, expected in library_scores(model.manifest.backbone.removeprefix("timm/"), photos):
         fobor.export_bundle(model.folder, bundle, precision="fp32", **options)
         got = np.array([result.score for result in fobor.Detector.load(bundle).predict(paths)])

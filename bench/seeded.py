@@ -15,7 +15,7 @@ from fobor.network.backbones import FAMILIES
 from fobor.network.encoder import EncoderSpec
 from fobor.network.transformer import unit
 from fobor.network.weights import save_weights
-from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, ModelManifest, Shot
 from fobor.toolkit.settings import Settings
 from fobor.toolkit.shots import with_folds
@@ -70,7 +70,7 @@ def seeded_model(
     for name, parameter in backbone.named_parameters(recurse=False):
         torch.nn.init.normal_(parameter, std=0.02 if name != "class_token" else 1)
     size = size or options["grid"] * options["patch"]
-    framing = Framing(size, size, margin=round(size / 14))
+    preprocessing = Preprocessing(size, size, margin=round(size / 14))
     text = unit(torch.randn(classes, options["out"]))
     with MODELS.staging(folder) as staged:
         (staged / "photos").mkdir()
@@ -78,7 +78,7 @@ def seeded_model(
         for label, count in enumerate(np.broadcast_to(shots, classes)):
             for n in range(count):
                 known.append(Shot(f"{label}-{n}", f"{label}/{n}", label, len(known)))
-                pixels: np.ndarray = framing.load(class_photo(label, n, size + size // 3, size))
+                pixels: np.ndarray = preprocessing.load(class_photo(label, n, size + size // 3, size))
                 Image.fromarray(pixels).save(staged / "photos" / f"{label}-{n}.png", compress_level=1)
         save_weights(weights or backbone.state_dict(), staged / BACKBONE_WEIGHTS)
         texts = {"text": text, "frozen": text, "generic": text.mean(0), "fold_text": text.repeat(2, 1, 1)}
@@ -96,7 +96,7 @@ def seeded_model(
                 "locoop",
                 0,
                 asdict(Settings()),
-                framing,
+                preprocessing,
                 spec,
                 100.0,
                 tuple(with_folds(known)),

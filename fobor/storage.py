@@ -22,6 +22,8 @@ MAX_TEXT_BYTES = 256 * 2**20
 MAKERS = {"model": "fobor train", "bundle": "fobor export"}
 # What file managers leave in any folder that has been looked at.
 LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini")
+# A manifest's fields that keep another name on disk, where other programs read them.
+STORED_NAMES = {"preprocessing": "framing"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(file.name, path)
 
 
+def _renamed(content: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {names.get(name, name): value for name, value in content.items()}
+
+
 @dataclass(frozen=True)
 class Store(Generic[T]):
     """One kind of folder, described by a manifest of type `schema` in `<kind>.json`."""
@@ -94,7 +100,9 @@ class Store(Generic[T]):
             if file_digest(path) != checksum:
                 raise self.damaged(folder, f"{name} is cut short or has been edited")
         try:
-            return msgspec.convert(envelope.content, self.schema), files
+            fields = {stored: name for name, stored in STORED_NAMES.items()}
+            content = _renamed(msgspec.convert(envelope.content, dict[str, Any]), fields)
+            return msgspec.convert(content, self.schema), files
         except (msgspec.ValidationError, FoborError) as error:
             raise self.damaged(folder, f"{self.manifest} is not valid ({error})") from None
 
@@ -102,7 +110,7 @@ class Store(Generic[T]):
         """Write the manifest, over `files` or else all that the folder holds."""
         if files is None:
             files = {name: file_digest(folder / name) for name in self._names(folder)}
-        plain = msgspec.json.decode(msgspec.json.encode(content))
+        plain = _renamed(msgspec.json.decode(msgspec.json.encode(content)), STORED_NAMES)
         with replacing(folder / self.manifest) as file:
             file.write(msgspec.json.format(msgspec.json.encode(_Envelope(FORMAT, digest(files, plain), files, plain))))
 

@@ -71,7 +71,7 @@ class Episode:
             for label, photos in enumerate(by_class)
             for photo in sorted(random.Random(self.seed).sample(photos, self.shots))
         ]
-        thumbnails = np.stack([thumbnail(self.features.clip.framing.load(photo)) for photo, _ in drawn])
+        thumbnails = np.stack([thumbnail(self.features.clip.preprocessing.load(photo)) for photo, _ in drawn])
         groups = find_bursts(thumbnails, np.array([label for _, label in drawn]))
         return with_folds(
             [Shot(photo, photo, label, int(group)) for (photo, label), group in zip(drawn, groups, strict=True)]

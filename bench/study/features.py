@@ -71,5 +71,5 @@ class Features:
     def _pixels(self, view: View) -> np.ndarray:
         photo, (kind, _, number) = view[0], view[1].partition(" ")
         if kind == "crop":
-            return random_crop(self.clip.framing, Settings().crop, number, photo)
-        return mild_view(self.clip.framing.load(photo), file_digest(Path(photo)), int(number or 0))
+            return random_crop(self.clip.preprocessing, Settings().crop, number, photo)
+        return mild_view(self.clip.preprocessing.load(photo), file_digest(Path(photo)), int(number or 0))

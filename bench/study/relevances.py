@@ -46,11 +46,11 @@ def relevances(features: Features, photos: Sequence[str], texts: Tensor) -> dict
     """Each kind as [N, P], for the photos' plain views and the text features [N, D] of their classes."""
     path = cache.section("study") / f"{digest(list(photos), texts.tolist())[:32]}.relevances"
     if not path.exists():
-        framing = features.clip.framing
-        blank = _last_input(features, np.full((framing.side, framing.side, 3), 128, np.uint8))
+        preprocessing = features.clip.preprocessing
+        blank = _last_input(features, np.full((preprocessing.side, preprocessing.side, 3), 128, np.uint8))
         rows = []
         for photo, text in zip(progress(photos, "Differentiating", "photos"), texts, strict=True):
-            tokens = _last_input(features, framing.load(photo))
+            tokens = _last_input(features, preprocessing.load(photo))
             rows.append([find(partial(_logit, features, text), tokens, blank) for find in RELEVANCES.values()])
         save_file(dict(zip(RELEVANCES, map(torch.stack, zip(*rows, strict=True)), strict=True)), path)
     return load_file(path)

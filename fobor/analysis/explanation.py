@@ -13,8 +13,8 @@ from fobor.runtime.bundle import EXPLAINED, SERVED, Bundle
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import Graph, Tuning
 from fobor.runtime.photos.decode import Source
-from fobor.runtime.photos.framing import Framing
 from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.results import Judge, Result
 from fobor.storage import PathLike
@@ -51,9 +51,9 @@ class Explanation:
         )
 
 
-def load_one(framing: Framing, photo: Source) -> np.ndarray:
+def load_one(preprocessing: Preprocessing, photo: Source) -> np.ndarray:
     with DecodePool(1) as pool:
-        pixels = next(pool.map(framing.load, [photo]))
+        pixels = next(pool.map(preprocessing.load, [photo]))
     if isinstance(pixels, Failure):
         raise FoborError(
             f"{photo if isinstance(photo, str | os.PathLike) else 'the photo'} can't be read: {pixels.cause}"
@@ -74,7 +74,7 @@ def explain(
     check(label is None, "--label is for a model. A bundle finds the class itself.")
     bundle = Bundle.open(source)
     manifest = bundle.manifest
-    pixels = load_one(manifest.framing, photo)
+    pixels = load_one(manifest.preprocessing, photo)
     mapped = "patches" in manifest.encoder.get("outputs", ())
     graph = Graph.of(bundle, SERVED + (EXPLAINED if mapped else EXPLAINED[:1]))
     outputs = open_engines(graph, "cpu", "auto", Tuning())[0].run([pixels])
@@ -82,7 +82,7 @@ def explain(
     (result,) = judge([os.fspath(photo) if isinstance(photo, str | os.PathLike) else None], outputs)
     check(not result.error, f"the photo can't be scored: {result.error}")
     if output:
-        inner = slice(manifest.framing.margin, manifest.framing.margin + manifest.framing.size)
+        inner = slice(manifest.preprocessing.margin, manifest.preprocessing.margin + manifest.preprocessing.size)
         seen = pictures.enlarged(pixels[inner, inner])
         heat = {f'patches like "{result.label}"': pictures.heat(seen, outputs["patch_map"][0])} if mapped else {}
         pictures.save_panels({f"{result.verdict}: {result.label}": seen, **heat}, output)

@@ -161,7 +161,7 @@ class _Page:
 
     def _gallery(self, title: str, photos: list[_Photo], pool: DecodePool) -> dict[str, Any]:
         shown = photos[:PHOTOS_A_GALLERY]
-        previews = pool.map(partial(preview, self.bundle.manifest.framing), [photo.path for photo in shown])
+        previews = pool.map(partial(preview, self.bundle.manifest.preprocessing), [photo.path for photo in shown])
         return {
             "title": title,
             "total": len(photos),

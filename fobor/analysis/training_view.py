@@ -51,7 +51,7 @@ def view_training(source: PathLike, photo: Source, label: str | None, output: Pa
     folder = Path(os.path.abspath(photo)).parent.name if isinstance(photo, str | os.PathLike) else None
     check(bool(label) or folder in known.classes, "the photo's folder is not named after a class. Pass --label CLASS.")
     index = choose({name: index for index, name in enumerate(known.classes)}, label or folder or "", "class")
-    pixels, settings = load_one(replace(known.framing, margin=0), photo), Settings().changed(known.settings)
+    pixels, settings = load_one(replace(known.preprocessing, margin=0), photo), Settings().changed(known.settings)
 
     features = ViewEncoder(known.encoder, model.weights(), torch.device("cpu"))([pixels])
     fixed = Texts(texts["frozen"], texts.get("background"), known.logit_scale)

@@ -63,7 +63,7 @@ def export_bundle(model: PathLike, output: PathLike, **keywords: Any) -> Bundle:
     opened, unknown = Model.open(model), list(Walk(options.unknown))
     check(bool(unknown) or not options.unknown, "the --unknown folders hold no photos.")
     plan = make_plan(opened, options)
-    sample = _sample(opened, plan.framing.margin)
+    sample = _sample(opened, plan.preprocessing.margin)
     plan = lighten(plan, sample)
     for precision in plan.precisions:
         try:
@@ -102,7 +102,7 @@ class _Export:
         log.info("Exporting for a %s in %s.", plan.target, self.precision)
         reference = Encoder(plan.encoder, plan.weights)
         encoder = self._convert(reference)
-        example = torch.zeros(2, plan.framing.side, plan.framing.side, 3, dtype=torch.uint8)
+        example = torch.zeros(2, plan.preprocessing.side, plan.preprocessing.side, 3, dtype=torch.uint8)
         encoder_graph = graphs.convert(
             encoder, {INPUT: example}, encoder.spec.outputs, encoder.backbone, self.folder / files.ENCODER_WEIGHTS
         )
@@ -112,7 +112,7 @@ class _Export:
                 self.folder / files.GRAPH,
                 "",
                 encoder.spec.outputs,
-                plan.framing.side,
+                plan.preprocessing.side,
                 plan.views,
                 self.precision,
                 msgspec.to_builtins(encoder.spec),
@@ -143,7 +143,7 @@ class _Export:
 
         manifest = Manifest(
             known.classes,
-            plan.framing,
+            plan.preprocessing,
             known.backbone,
             known.method,
             fit.head.spec.score,
@@ -170,7 +170,7 @@ class _Export:
             return Encoder(replace(reference.spec, half=True), self.plan.weights)
         # The probe's patterns widen the ranges for photos unlike the known ones.
         photos = np.concatenate(
-            [self.sample[: max(1, RANGE_VIEWS // self.plan.views)], probe_pixels(self.plan.framing.side)]
+            [self.sample[: max(1, RANGE_VIEWS // self.plan.views)], probe_pixels(self.plan.preprocessing.side)]
         )
         return Encoder(
             *quantise(
@@ -195,10 +195,10 @@ class _Export:
 
     def _record(self, graph: Graph) -> tuple[Recording, Rows, np.ndarray]:
         """The shipped encoder's features of the known photos, then of any unknown ones."""
-        shots, framing = self.model.manifest.shots, self.plan.framing
+        shots, preprocessing = self.model.manifest.shots, self.plan.preprocessing
         counts = view_counts(shots) if "fused" in self.plan.scores else [0] * len(shots)
         shown = [(shot, view) for shot, count in zip(shots, counts, strict=True) for view in range(count + 1)]
-        known = (mild_view(self.model.pixels(shot, framing.margin), shot.key, view) for shot, view in shown)
+        known = (mild_view(self.model.pixels(shot, preprocessing.margin), shot.key, view) for shot, view in shown)
         with DecodePool() as pool:
             photos = itertools.chain(known, self._readable(pool))
             recording = Recording(
@@ -208,7 +208,7 @@ class _Export:
         return recording, Rows.of(shown), np.arange(len(shown), len(recording))
 
     def _readable(self, pool: DecodePool) -> Iterator[np.ndarray]:
-        for path, pixels in zip(self.unknown, pool.map(self.plan.framing.load, self.unknown), strict=True):
+        for path, pixels in zip(self.unknown, pool.map(self.plan.preprocessing.load, self.unknown), strict=True):
             if isinstance(pixels, Failure):
                 log.warning("Left out %s: %s", path, pixels.cause)
             else:

@@ -14,7 +14,7 @@ from fobor.network.scores.base import HeadSpec
 from fobor.network.views import draw_views
 from fobor.runtime.engines.tensorrt import build as tensorrt
 from fobor.runtime.machine import gpus
-from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.model import Model
 
 HOW_TO_GET = {
@@ -32,7 +32,7 @@ class Plan:
     precisions: tuple[str, ...]
     scores: tuple[str, ...]
     lightening: Literal["none", "free", "fast"]
-    framing: Framing
+    preprocessing: Preprocessing
     encoder: EncoderSpec
     weights: dict[str, Tensor]
     head: HeadSpec
@@ -60,11 +60,11 @@ def make_plan(model: Model, options: ExportOptions) -> Plan:
     }
     scores = _scores(options, tensors, len(known.classes))
     reads = {"pooled", "offset", *(name for score in scores for name in SCORES[score].reads)}
-    framing = known.framing if options.tta else replace(known.framing, margin=0)
+    preprocessing = known.preprocessing if options.tta else replace(known.preprocessing, margin=0)
     encoder = replace(
         known.encoder,
         outputs=tuple(name for name in known.encoder.outputs if name in reads),
-        margin=framing.margin,
+        margin=preprocessing.margin,
         views=draw_views(known.seed) if options.tta else (),
     )
     check(
@@ -82,7 +82,7 @@ def make_plan(model: Model, options: ExportOptions) -> Plan:
         _precisions(options, on_gpu, weights),
         scores,
         "fast" if options.fast else "free" if may_merge and not options.all_patches else "none",
-        framing,
+        preprocessing,
         encoder,
         weights,
         head,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fobor.errors import check
-from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.storage import PathLike, Store, digest
 
 GRAPH = "graph.onnx"
@@ -50,7 +50,7 @@ class Manifest:
     """`encoder` and `head` describe the torch modules that the graph was exported from."""
 
     classes: tuple[str, ...]
-    framing: Framing
+    preprocessing: Preprocessing
     backbone: str
     method: str
     score: str

@@ -63,7 +63,7 @@ class Detector:
 
     def __init__(self, bundle: Bundle, engines: list[Engine], pool: DecodePool, judge: Judge) -> None:
         self.bundle, self.engines, self.pool, self.judge = bundle, engines, pool, judge
-        self.loader = Loader(bundle.manifest.framing, pool)
+        self.loader = Loader(bundle.manifest.preprocessing, pool)
         self._lanes = Lanes(engines)
 
     @classmethod

@@ -45,7 +45,7 @@ def verify(bundle: Bundle, engine: Engine) -> None:
             return
     try:
         probe = load_file(bundle.folder / PROBE)
-        side, count = bundle.manifest.framing.side, len(probe["score"])
+        side, count = bundle.manifest.preprocessing.side, len(probe["score"])
         check(probe[INPUT].shape == (count, side, side, 3), "")
         check(probe["probabilities"].shape == (count, len(bundle.manifest.classes)), "")
     except (SafetensorError, KeyError, FoborError):

@@ -15,9 +15,9 @@ from fobor.errors import FoborError
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.network.transformer import unit
 from fobor.progress import log, progress
-from fobor.runtime.photos.framing import Framing
 from fobor.runtime.photos.jobs import random_crop
 from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.streams import batched
 from fobor.storage import digest, replacing
@@ -63,7 +63,7 @@ class FeatureFeed:
         self,
         encode: ViewEncoder,
         weights_id: str,
-        framing: Framing,
+        preprocessing: Preprocessing,
         folder: Path,
         shots: list[Shot],
         originals: list[str],
@@ -71,9 +71,9 @@ class FeatureFeed:
         settings: Settings,
         seed: int,
     ) -> None:
-        self.encode, self.framing, self.folder, self.pool = encode, framing, folder, pool
+        self.encode, self.preprocessing, self.folder, self.pool = encode, preprocessing, folder, pool
         self.shots, self.originals, self.settings, self.seed = shots, originals, settings, seed
-        self.id = digest(weights_id, encode.encoder.spec, framing, encode.device.type, str(encode.dtype))
+        self.id = digest(weights_id, encode.encoder.spec, preprocessing, encode.device.type, str(encode.dtype))
         self.section = cache.section(SECTION)
         self.views = (
             [PLAIN] if settings.crop == 1 else [f"{settings.crop} {seed} {view}" for view in range(settings.views)]
@@ -127,10 +127,10 @@ class FeatureFeed:
 
     def _pixels(self, photos: list[int], view: str) -> Iterator[np.ndarray]:
         if view == PLAIN:
-            yield from (read_copy(self.folder, self.shots[photo], self.framing.margin) for photo in photos)
+            yield from (read_copy(self.folder, self.shots[photo], self.preprocessing.margin) for photo in photos)
             return
         paths = [self.originals[photo] for photo in photos]
-        crops = self.pool.map(partial(random_crop, self.framing, self.settings.crop, view), paths)
+        crops = self.pool.map(partial(random_crop, self.preprocessing, self.settings.crop, view), paths)
         for path, crop in zip(paths, crops, strict=True):
             if isinstance(crop, Failure):
                 raise FoborError(f"{path} can no longer be read ({crop.cause}). Run the command again to go on.")

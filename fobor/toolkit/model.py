@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fobor.network.encoder import EncoderSpec
-from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.storage import PathLike, Store
 
 BACKBONE_WEIGHTS = "backbone.safetensors"
@@ -34,7 +34,7 @@ class Shot:
 
 @dataclass(frozen=True)
 class ModelManifest:
-    """`framing` has the margin that the copies were kept with."""
+    """`preprocessing` has the margin that the copies were kept with."""
 
     classes: tuple[str, ...]
     words: tuple[str, ...]
@@ -42,7 +42,7 @@ class ModelManifest:
     method: str
     seed: int
     settings: dict[str, Any]
-    framing: Framing
+    preprocessing: Preprocessing
     encoder: EncoderSpec
     logit_scale: float
     shots: tuple[Shot, ...]
@@ -82,4 +82,4 @@ class Model:
 
     def pixels(self, shot: Shot, margin: int) -> np.ndarray:
         """What serving would make of the photo, with this margin."""
-        return read_copy(self.folder, shot, self.manifest.framing.margin - margin)
+        return read_copy(self.folder, shot, self.manifest.preprocessing.margin - margin)

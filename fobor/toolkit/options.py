@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fobor.errors import check
-from fobor.runtime.photos.framing import WHOLE_FRAME, Framing
+from fobor.runtime.photos.preprocessing import WHOLE_FRAME, Preprocessing
 from fobor.storage import PathLike
 
 
@@ -36,7 +36,7 @@ class TrainOptions:
             not (self.prompts and self.method in ("classifier", "zero-shot")),
             f"--method {self.method} takes no --prompts.",
         )
-        Framing(frame=self.frame or "crop", region=self.region)
+        Preprocessing(frame=self.frame or "crop", region=self.region)
 
     def changes(self) -> dict[str, Any]:
         """All that these options change in the recipe's settings."""

@@ -16,7 +16,7 @@ from fobor.network.backbones import eva, resnet, vit
 from fobor.network.backbones.classifier import final_layer
 from fobor.network.encoder import EncoderSpec, empty_parameters
 from fobor.network.transformer import block_weights
-from fobor.runtime.photos.framing import Framing
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.text import TextEncoder
 
 TIMM_PREFIX = "timm/"
@@ -37,7 +37,7 @@ class Pretrained:
     name: str
     spec: EncoderSpec
     weights: dict[str, Tensor]
-    framing: Framing
+    preprocessing: Preprocessing
     text: TextEncoder | None = None
     tokeniser: Any = None
     logit_scale: float = 1.0
@@ -95,7 +95,7 @@ def _load_clip(name: str, weights: str | None, family: str) -> Pretrained:
         f"{name}/{os.path.basename(weights)}" if weights else os.path.basename(name.rstrip("/")),
         EncoderSpec(family, options, size, tuple(cfg["mean"]), tuple(cfg["std"]), ("pooled", "patches", "layers")),
         visual,
-        Framing(size, size, cfg["interpolation"], "crop" if cfg["resize_mode"] == "shortest" else "whole"),
+        Preprocessing(size, size, cfg["interpolation"], "crop" if cfg["resize_mode"] == "shortest" else "whole"),
         _text_encoder(config, _under("text.", state) or state),
         open_clip.SimpleTokenizer(),
         float(state["logit_scale"].exp()),
@@ -173,7 +173,7 @@ def _load_classifier(name: str, weights: str | None) -> Pretrained:
         TIMM_PREFIX + name,
         EncoderSpec("classifier", options, size, tuple(cfg["mean"]), tuple(cfg["std"]), outputs),
         {**{f"model.{key}": tensor for key, tensor in model.state_dict().items()}, **projection},
-        Framing(size, max(size, int(size / cfg["crop_pct"])), cfg["interpolation"], frame),
+        Preprocessing(size, max(size, int(size / cfg["crop_pct"])), cfg["interpolation"], frame),
         labels=() if weights else _labels(model),
     )
 

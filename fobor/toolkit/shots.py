@@ -9,20 +9,22 @@ import numpy as np
 from fobor.calib.folds import assign_folds, find_bursts
 from fobor.errors import FoborError
 from fobor.progress import log, progress
-from fobor.runtime.photos.framing import Framing
 from fobor.runtime.photos.jobs import reduced_copy
 from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
 from fobor.toolkit.dataset import Dataset, Listed, no_photo
 from fobor.toolkit.model import Shot
 
 
-def collect(dataset: Dataset, framing: Framing, pool: DecodePool, folder: Path) -> tuple[list[Shot], list[str]]:
+def collect(
+    dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, folder: Path
+) -> tuple[list[Shot], list[str]]:
     """Write a reduced copy of each readable photo under `folder`. Returns the shots and their original files."""
     (folder / "photos").mkdir()
     first: dict[str, Listed] = {}
     thumbnails, failures = [], {}
-    copies = pool.map(partial(reduced_copy, framing), (photo.path for photo in dataset.photos))
+    copies = pool.map(partial(reduced_copy, preprocessing), (photo.path for photo in dataset.photos))
     for photo, copy in zip(dataset.photos, progress(copies, "Reading", "photos", len(dataset.photos)), strict=True):
         if isinstance(copy, Failure):
             log.warning("Left out %s: %s", photo.path, copy.cause)

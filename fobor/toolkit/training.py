@@ -51,15 +51,15 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
         options.backbone, str(options.weights) if options.weights else None
     )()
     classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
-    framing = replace(
-        pretrained.framing,
-        frame=options.frame or pretrained.framing.frame,
+    preprocessing = replace(
+        pretrained.preprocessing,
+        frame=options.frame or pretrained.preprocessing.frame,
         region=options.region,
-        margin=round(MARGIN_SHARE * pretrained.framing.size),
+        margin=round(MARGIN_SHARE * pretrained.preprocessing.size),
     )
 
     with MODELS.staging(Path(output)) as folder, DecodePool() as pool:
-        shots, originals = collect(dataset, framing, pool, folder)
+        shots, originals = collect(dataset, preprocessing, pool, folder)
         training = [shot for shot in shots if not shot.val]
         log.info(
             "%d classes, %d photos; %s with %s, on %s.",
@@ -83,7 +83,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
                 feed = FeatureFeed(
                     ViewEncoder(pretrained.spec, pretrained.weights, device),
                     weights_id,
-                    framing,
+                    preprocessing,
                     folder,
                     training,
                     paths,
@@ -112,7 +112,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
             options.method,
             options.seed,
             asdict(settings),
-            framing,
+            preprocessing,
             pretrained.spec,
             pretrained.logit_scale,
             tuple(shots),

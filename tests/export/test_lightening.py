@@ -24,7 +24,7 @@ def model(tmp_path_factory):
 def lightened(model, **options):
     opened = Model.open(model)
     plan = make_plan(opened, ExportOptions(**options))
-    known = np.stack([opened.pixels(shot, plan.framing.margin) for shot in opened.manifest.shots[::2]])
+    known = np.stack([opened.pixels(shot, plan.preprocessing.margin) for shot in opened.manifest.shots[::2]])
     return lightening.lighten(plan, known).encoder
 
 
@@ -62,7 +62,7 @@ def test_merging_is_free_for_real_clip_on_real_photos(model):
     clip = choose_clip("ViT-B-16", "openai")()
     plan = replace(make_plan(Model.open(model), ExportOptions()), encoder=clip.spec, weights=clip.weights)
     with torch.no_grad():
-        light = lightening.lighten(plan, np.stack([clip.framing.load(photo) for photo in photos]))
+        light = lightening.lighten(plan, np.stack([clip.preprocessing.load(photo) for photo in photos]))
     assert light.encoder.options["merges"] == [(6, 160), (7, 128), (9, 80)]
 
 

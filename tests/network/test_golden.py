@@ -35,7 +35,7 @@ def test_features_and_scores_match(clip):
     # The golden arrays come from open_clip's preprocessing, from which fobor's differs by rounding.
     crop = transforms.Compose([transforms.Resize(224, Image.BICUBIC), transforms.CenterCrop(224)])
     pixels = np.stack([crop(Image.open(path).convert("RGB")) for path in paths])
-    assert np.abs(pixels.astype(int) - [clip.framing.load(path) for path in paths]).mean() < 0.2
+    assert np.abs(pixels.astype(int) - [clip.preprocessing.load(path) for path in paths]).mean() < 0.2
     features = Encoder(replace(clip.spec, outputs=("pooled", "patches", "relevance")), clip.weights)(
         torch.from_numpy(pixels)
     )
@@ -57,7 +57,7 @@ def test_features_and_scores_match(clip):
 def test_half_precision_stays_finite_and_close_in_true_half_arithmetic(clip):
     """Every operator's result is rounded to 16 bits here, which ONNX Runtime's CPU provider would not do."""
     white = np.full((224, 224, 3), 255, np.uint8)
-    pixels = torch.from_numpy(np.stack([clip.framing.load(photo(0)), white]))
+    pixels = torch.from_numpy(np.stack([clip.preprocessing.load(photo(0)), white]))
     encoder, types = Encoder(replace(clip.spec, half=True), clip.weights), set()
     for layer in encoder.modules():
         if isinstance(layer, torch.nn.Linear):

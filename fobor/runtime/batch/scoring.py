@@ -27,7 +27,12 @@ def run_id(bundle: Bundle, judge: Judge) -> str:
     return (
         "r"
         + digest(
-            bundle.graph_id, manifest.classes, manifest.framing, manifest.calibration, judge.top, float(judge.review)
+            bundle.graph_id,
+            manifest.classes,
+            manifest.preprocessing,
+            manifest.calibration,
+            judge.top,
+            float(judge.review),
         )[:11]
     )
 

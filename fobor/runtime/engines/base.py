@@ -52,7 +52,7 @@ class Graph:
             bundle.folder / GRAPH,
             bundle.graph_id,
             outputs,
-            manifest.framing.side,
+            manifest.preprocessing.side,
             manifest.views,
             manifest.precision,
             manifest.encoder,

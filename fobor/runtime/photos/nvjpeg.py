@@ -14,8 +14,8 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from torch import Tensor
 
 from fobor.errors import FoborError, check
-from fobor.runtime.photos.framing import Framing
 from fobor.runtime.photos.plain import PlainJpeg
+from fobor.runtime.photos.preprocessing import Preprocessing
 
 LANES = 3
 # From nvjpeg.h. Without the flag, colour is upsampled in blocks, where libjpeg interpolates it.
@@ -66,10 +66,10 @@ def _offsets(sizes: np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes
 
 
-def cut(framing: Framing, pixels: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
-    """`Framing.cut` of RGB pictures that lie end to end in `pixels`. uint8 [B, side, side, 3]."""
-    side, count = framing.side, len(sizes)
-    placements = {size: framing.placement(size) for size in set(sizes)}
+def cut(preprocessing: Preprocessing, pixels: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
+    """`Preprocessing.cut` of RGB pictures that lie end to end in `pixels`. uint8 [B, side, side, 3]."""
+    side, count = preprocessing.side, len(sizes)
+    placements = {size: preprocessing.placement(size) for size in set(sizes)}
     scaled, starts = np.array([placements[size] for size in sizes]).transpose(1, 2, 0)
     lengths = np.array(sizes).T
     for axis, lines in enumerate((lengths[1], np.full(count, side))):
@@ -77,7 +77,7 @@ def cut(framing: Framing, pixels: Tensor, sizes: Sequence[tuple[int, int]]) -> T
         plans = torch.from_numpy(np.stack([*offsets, lines, lengths[axis], scaled[axis], starts[axis]], 1))
         source, pixels = pixels, pixels.new_empty(3 * side * int(lines.sum()))
         grid = (triton.cdiv(side, PLACES), triton.cdiv(3 * int(lines.max()), VALUES), count)
-        cubic = framing.interpolation == "bicubic"
+        cubic = preprocessing.interpolation == "bicubic"
         _resample[grid](source, pixels, plans.to(pixels.device, non_blocking=True), side, cubic, VALUES, PLACES)
     return pixels.view(count, side, side, 3)
 
@@ -131,22 +131,22 @@ def _destroy(library: ctypes.CDLL, handle: ctypes.c_void_p, state: ctypes.c_void
 class GpuDecoder:
     """`load` may be called from `lanes` threads at once."""
 
-    def __init__(self, framing: Framing, indices: Sequence[int]) -> None:
+    def __init__(self, preprocessing: Preprocessing, indices: Sequence[int]) -> None:
         library = ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
-        self.framing, self.lanes = framing, LANES * len(indices)
+        self.preprocessing, self.lanes = preprocessing, LANES * len(indices)
         self._free: LifoQueue[_Lane] = LifoQueue()
         for index in [*indices] * LANES:
             self._free.put(_Lane(library, index))
         for index in indices:
             with torch.cuda.device(index):  # Triton compiles here, or shows that it can't
-                cut(framing, torch.zeros(3, dtype=torch.uint8, device="cuda"), [(1, 1)])
+                cut(preprocessing, torch.zeros(3, dtype=torch.uint8, device="cuda"), [(1, 1)])
 
     def load(self, jpegs: Sequence[PlainJpeg]) -> np.ndarray | None:
         """uint8 [B, side, side, 3], or None if the decoder refuses one of them or memory is short."""
         lane = self._free.get()
         try:
             with torch.cuda.device(lane.stream.device), torch.cuda.stream(lane.stream):
-                framed = cut(self.framing, lane.decode(jpegs), [(jpeg.width, jpeg.height) for jpeg in jpegs])
+                framed = cut(self.preprocessing, lane.decode(jpegs), [(jpeg.width, jpeg.height) for jpeg in jpegs])
                 return torch.empty(framed.shape, dtype=torch.uint8, pin_memory=True).copy_(framed).numpy()
         except (FoborError, torch.OutOfMemoryError):
             return None

@@ -27,7 +27,7 @@ def choice(request):
 
 
 def pixels_for(bundle, count):
-    return [bundle.manifest.framing.load(class_photo(number % 5, 50 + number, 64, 48)) for number in range(count)]
+    return [bundle.manifest.preprocessing.load(class_photo(number % 5, 50 + number, 64, 48)) for number in range(count)]
 
 
 def assert_agree(bundle, got, expected, share=None):

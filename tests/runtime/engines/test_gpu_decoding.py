@@ -10,10 +10,10 @@ from PIL import ExifTags, Image, ImageCms
 
 import fobor
 from bench.seeded import class_photo
-from fobor.runtime.photos.framing import Framing
 from fobor.runtime.photos.loader import Loader
 from fobor.runtime.photos.plain import PlainJpeg, load_unless_plain
 from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import attempt
 
 
@@ -59,17 +59,19 @@ def unusual(tmp_path_factory):
 @pytest.fixture
 def loader():
     with DecodePool(2) as pool:
-        yield Loader(Framing(), pool)
+        yield Loader(Preprocessing(), pool)
 
 
 def assert_as_the_workers_give(loader, paths, got):
     for path, pixels in zip(paths, got, strict=True):
-        np.testing.assert_equal(pixels, attempt(loader.framing.load, path))
+        np.testing.assert_equal(pixels, attempt(loader.preprocessing.load, path))
 
 
 def test_only_plain_jpegs_are_left_for_the_gpu(plain, unusual):
-    def is_left(path, **framing):
-        return isinstance(attempt(lambda source: load_unless_plain(Framing(**framing), source), path), PlainJpeg)
+    def is_left(path, **preprocessing):
+        return isinstance(
+            attempt(lambda source: load_unless_plain(Preprocessing(**preprocessing), source), path), PlainJpeg
+        )
 
     assert all(map(is_left, plain))
     assert not list(filter(is_left, unusual))
@@ -84,15 +86,21 @@ def test_the_workers_take_over_a_batch_that_the_gpu_refuses(loader, plain, unusu
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "framing", [Framing(), Framing(margin=16), Framing(224, 256, "bilinear"), Framing(frame="whole", margin=16)]
+    "preprocessing",
+    [
+        Preprocessing(),
+        Preprocessing(margin=16),
+        Preprocessing(224, 256, "bilinear"),
+        Preprocessing(frame="whole", margin=16),
+    ],
 )
-def test_the_gpu_frames_as_pillow_does(framing):
+def test_the_gpu_frames_as_pillow_does(preprocessing):
     from fobor.runtime.photos.nvjpeg import cut
 
     pictures = [class_photo(2, 2, *size) for size in ((500, 375), (301, 555), (150, 131), (224, 224))]
     pixels = torch.from_numpy(np.concatenate([np.ravel(picture) for picture in pictures])).cuda()
-    got = cut(framing, pixels, [picture.size for picture in pictures]).cpu().numpy()
-    error = np.abs(got.astype(int) - [framing.cut(picture) for picture in pictures])
+    got = cut(preprocessing, pixels, [picture.size for picture in pictures]).cpu().numpy()
+    error = np.abs(got.astype(int) - [preprocessing.cut(picture) for picture in pictures])
     assert error.max() <= 1
     assert error.mean() < 0.01
 
@@ -102,10 +110,10 @@ def test_the_gpu_gives_the_same_picture(loader, plain, unusual):
     loader.use_gpus([0])
     if not loader.decoder:
         pytest.skip("nvJPEG is not installed, or the GPU has no JPEG decoder")
-    assert loader.decoder.load([load_unless_plain(loader.framing, path) for path in plain]) is not None
+    assert loader.decoder.load([load_unless_plain(loader.preprocessing, path) for path in plain]) is not None
     got = list(loader.map([path for pair in zip(plain, unusual, strict=True) for path in pair], 5))
     assert_as_the_workers_give(loader, unusual, got[1::2])
-    error = np.abs(np.array(got[::2], int) - [loader.framing.load(path) for path in plain])
+    error = np.abs(np.array(got[::2], int) - [loader.preprocessing.load(path) for path in plain])
     assert error.max() <= 2
     assert error.mean() < 0.01
 

@@ -15,14 +15,14 @@ from PIL import Image, ImageCms, ImageOps
 from torchvision import transforms
 
 from fobor.runtime.photos.decode import decode
-from fobor.runtime.photos.framing import Framing
 from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
 from tests.helpers import photo, shared
 from tests.runtime.photos.treacherous import treacherous
 
 pillow_heif.register_heif_opener()
-FRAMING = Framing(32, 32)
+PREPROCESSING = Preprocessing(32, 32)
 CLEAN = photo(0)
 GREY = CLEAN.convert("L")
 UNDO_ORIENTATION = dict(zip(range(2, 9), (0, 3, 1, 5, 2, 6, 4), strict=True))  # EXIF value -> Image.Transpose
@@ -36,7 +36,7 @@ def pool():
 
 @pytest.fixture
 def load(pool):
-    return lambda source, framing=FRAMING: next(pool.map(framing.load, [source]))
+    return lambda source, preprocessing=PREPROCESSING: next(pool.map(preprocessing.load, [source]))
 
 
 def saved(image, form, **options):
@@ -89,35 +89,42 @@ def test_each_variant_of_the_same_pixels_gives_the_same_row(detector, tmp_path):
 
 @pytest.mark.parametrize("form", ["AVIF", "HEIF", "JPEG"])
 def test_lossy_formats_come_upright(load, form):
-    assert np.abs(load(oriented(6, form)).astype(int) - FRAMING.load(CLEAN)).mean() < 4
+    assert np.abs(load(oriented(6, form)).astype(int) - PREPROCESSING.load(CLEAN)).mean() < 4
 
 
 @pytest.mark.parametrize("size", [(500, 375), (97, 333), (224, 224), (40, 51)])
 @pytest.mark.parametrize("resize", [224, 235])
-def test_framing_is_torchvisions(size, resize):
+def test_preprocessing_is_torchvisions(size, resize):
     image = CLEAN.resize(size)
     expected = np.asarray(transforms.CenterCrop(224)(transforms.Resize(resize, Image.BICUBIC)(image))).astype(int)
-    for got in (Framing(224, resize).load(image), Framing(224, resize, margin=16).load(image)[16:-16, 16:-16]):
+    for got in (
+        Preprocessing(224, resize).load(image),
+        Preprocessing(224, resize, margin=16).load(image)[16:-16, 16:-16],
+    ):
         assert np.abs(got - expected).max() <= 2  # a level of rounding in each of the two passes
         assert np.abs(got - expected).mean() < 0.05
 
 
 def test_whole_frame_and_region():
-    np.testing.assert_array_equal(Framing(32, 32, frame="whole").load(CLEAN), CLEAN.resize((32, 32), Image.BICUBIC))
     np.testing.assert_array_equal(
-        Framing(32, 32, region=(0.5, 0, 1, 0.5)).load(CLEAN), FRAMING.load(CLEAN.crop((48, 0, 96, 36)))
+        Preprocessing(32, 32, frame="whole").load(CLEAN), CLEAN.resize((32, 32), Image.BICUBIC)
+    )
+    np.testing.assert_array_equal(
+        Preprocessing(32, 32, region=(0.5, 0, 1, 0.5)).load(CLEAN), PREPROCESSING.load(CLEAN.crop((48, 0, 96, 36)))
     )
 
 
 @pytest.mark.parametrize("size", [(1, 1), (20_000, 50), (1, 30_000)])
 def test_extreme_shapes_load(load, size):
-    assert (load(saved(Image.new("RGB", size, "red"), "PNG"), Framing(margin=16)) == (255, 0, 0)).all()
+    assert (load(saved(Image.new("RGB", size, "red"), "PNG"), Preprocessing(margin=16)) == (255, 0, 0)).all()
 
 
 def test_a_large_jpeg_is_decoded_at_reduced_scale():
     data = saved(CLEAN.resize((8000, 6000), Image.BILINEAR), "JPEG")
     assert decode(data, 224).size == (1000, 750)
-    assert np.abs(Framing().load(data).astype(int) - Framing().load(Image.open(io.BytesIO(data)))).mean() < 1
+    assert (
+        np.abs(Preprocessing().load(data).astype(int) - Preprocessing().load(Image.open(io.BytesIO(data)))).mean() < 1
+    )
 
 
 def test_what_can_not_be_read_fails_with_its_cause(load, tmp_path):
@@ -154,7 +161,7 @@ def test_any_damage_gives_pixels_or_a_cause(pool, form, edits):
     data = bytearray(saved(CLEAN, form))
     for place, value in edits:
         data[place % len(data)] = value
-    result = next(pool.map(FRAMING.load, [bytes(data)]))
+    result = next(pool.map(PREPROCESSING.load, [bytes(data)]))
     assert result.cause if isinstance(result, Failure) else (result.shape, result.dtype) == ((32, 32, 3), np.uint8)
 
 
@@ -167,7 +174,7 @@ def test_a_crash_or_a_hang_costs_only_that_photo():
 
 def test_public_samples(load):
     def picture(*parts):
-        return load(shared("data", "formats", *parts), Framing(64, 64)).astype(int)
+        return load(shared("data", "formats", *parts), Preprocessing(64, 64)).astype(int)
 
     for folder in ("mixed", "heic", "tiff"):
         assert all(

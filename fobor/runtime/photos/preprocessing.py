@@ -14,7 +14,7 @@ WHOLE_FRAME = (0.0, 0.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
-class Framing:
+class Preprocessing:
     """Resize the short edge to `resize` and keep the central `size` pixels; with frame "whole", squeeze it all in.
 
     `margin` more pixels on every side, mirrored where the photo ends, give TTA room to turn.
