@@ -23,7 +23,7 @@ from torchvision import transforms
 
 import fobor
 from bench.seeded import VIT_B16, class_photo, seeded_model
-from fobor.runtime.engines import ENGINES, obstacle
+from fobor.runtime.engines import ENGINES, why_unavailable
 from fobor.runtime.engines.base import Engine
 from fobor.runtime.machine import gpus, usable_cores
 from fobor.runtime.streams import threaded_map
@@ -172,7 +172,7 @@ def main(photos: int | None, skip_tests: bool) -> None:
         print(f"\n{card}, {usable_cores()} cores, torch {torch.__version__}, {len(paths)} photos\n")
         print("| | graph alone, photos/s | files to rows, photos/s | TTA's cost | one photo's graph, ms |")
         print("|---|---|---|---|---|")
-        usable = [name for name, row in ENGINES.items() if not obstacle(row, device)]
+        usable = [name for name, row in ENGINES.items() if not why_unavailable(row, device)]
         timed = (time_engine(bundles, folder / "photos", name, device, batches, repeats) for name in usable)
         ours, best = max(timed, key=lambda pair: pair[0])
         peer = time_peer(paths, device, batch, batches, repeats)

@@ -11,12 +11,12 @@ from fobor.analysis import pictures
 from fobor.errors import FoborError, check, require
 from fobor.runtime.bundle import EXPLAINED, SERVED, Bundle
 from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import Graph, Tuning
+from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
-from fobor.runtime.results import Judge, Result
+from fobor.runtime.results import DecisionRule, Result
 from fobor.storage import PathLike
 
 if TYPE_CHECKING:
@@ -77,9 +77,9 @@ def explain(
     pixels = load_one(manifest.preprocessing, photo)
     mapped = "patches" in manifest.encoder.get("outputs", ())
     graph = Graph.of(bundle, SERVED + (EXPLAINED if mapped else EXPLAINED[:1]))
-    outputs = open_engines(graph, "cpu", "auto", Tuning())[0].run([pixels])
-    judge = Judge(manifest, CLOSEST)
-    (result,) = judge([os.fspath(photo) if isinstance(photo, str | os.PathLike) else None], outputs)
+    outputs = open_engines(graph, "cpu", "auto", EngineOptions())[0].run([pixels])
+    rule = DecisionRule(manifest, CLOSEST)
+    (result,) = rule([os.fspath(photo) if isinstance(photo, str | os.PathLike) else None], outputs)
     check(not result.error, f"the photo can't be scored: {result.error}")
     if output:
         inner = slice(manifest.preprocessing.margin, manifest.preprocessing.margin + manifest.preprocessing.size)
@@ -88,7 +88,7 @@ def explain(
         pictures.save_panels({f"{result.verdict}: {result.label}": seen, **heat}, output)
     return Explanation(
         result,
-        float(judge.thresholds[outputs["probabilities"][0].argmax()]),
+        float(rule.thresholds[outputs["probabilities"][0].argmax()]),
         dict(zip(manifest.terms, outputs["terms"][0].tolist(), strict=True)),
         outputs["patch_map"][0].tolist() if mapped else None,
     )

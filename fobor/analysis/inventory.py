@@ -5,7 +5,7 @@ from typing import Any
 
 from fobor import __version__
 from fobor.runtime.bundle import Bundle
-from fobor.runtime.engines import ENGINES, obstacle
+from fobor.runtime.engines import ENGINES, why_unavailable
 from fobor.runtime.machine import gpus, usable_cores
 from fobor.storage import PathLike
 
@@ -22,7 +22,10 @@ def info(bundle: PathLike | None = None) -> dict[str, Any]:
             {
                 "engine": name,
                 "device": kind,
-                "obstacle": "; ".join(filter(None, dict.fromkeys([obstacle(row, kind), row.obstacle(kind)]))) or None,
+                "obstacle": "; ".join(
+                    filter(None, dict.fromkeys([why_unavailable(row, kind), row.why_unavailable(kind)]))
+                )
+                or None,
             }
             for name, row in ENGINES.items()
             for kind in row.devices

@@ -20,7 +20,7 @@ from fobor.errors import FoborError, check
 from fobor.progress import progress
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.detector import Detector
-from fobor.runtime.engines import ENGINES, obstacle
+from fobor.runtime.engines import ENGINES, why_unavailable
 from fobor.runtime.photos.walk import Walk
 from fobor.storage import PathLike
 
@@ -59,7 +59,7 @@ def bench(bundle: PathLike, photos: Iterable[PathLike] = (), *, seconds: float =
     walk = Walk(photos)
     paths = list(islice(walk, MOST_PHOTOS))
     check(bool(paths) or not walk.paths, "there are no photos in those folders. Check the path, or leave it out.")
-    usable = [(name, kind) for name, row in ENGINES.items() for kind in row.devices if not obstacle(row, kind)]
+    usable = [(name, kind) for name, row in ENGINES.items() for kind in row.devices if not why_unavailable(row, kind)]
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(0 if paths else 16):
             synthetic_photo(seed).save(path := str(Path(folder) / f"{seed}.jpg"), quality=90)

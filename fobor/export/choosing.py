@@ -8,7 +8,7 @@ from fobor.export.fitting import Fit, HeadFitter
 from fobor.export.recording import Recording
 from fobor.network.scores import fused
 from fobor.progress import log
-from fobor.runtime.results import Judge
+from fobor.runtime.results import DecisionRule
 
 FEWEST_TO_CHOOSE_BY = 10
 PHOTO_TERMS = tuple(term for term in fused.TERMS if term.startswith(tuple(fused.SPACES)))
@@ -39,8 +39,8 @@ def choose_fit(fitter: HeadFitter, scores: tuple[str, ...], unknown: np.ndarray)
     return fits[chosen]
 
 
-def report_unknown(fit: Fit, recording: Recording, unknown: np.ndarray, judge: Judge) -> str:
-    results = judge([None] * len(unknown), _outputs(fit, recording, unknown))
+def report_unknown(fit: Fit, recording: Recording, unknown: np.ndarray, rule: DecisionRule) -> str:
+    results = rule([None] * len(unknown), _outputs(fit, recording, unknown))
     passed = sum(result.verdict == "known" for result in results)
     low, high = share_interval(passed + 1, len(unknown) - passed + 1)
     return (

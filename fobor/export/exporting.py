@@ -32,16 +32,16 @@ from fobor.network.encoder import Encoder
 from fobor.progress import log, progress
 from fobor.runtime import bundle as files
 from fobor.runtime.bundle import BUNDLES, EXPLAINED, INPUT, SERVED, Bundle, Manifest
-from fobor.runtime.detector import Lanes
 from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import Graph, Tuning, joined
+from fobor.runtime.engines.base import EngineOptions, Graph, joined
+from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.engines.tensorrt import build as tensorrt
 from fobor.runtime.machine import gpus, limit_torch
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.walk import Walk
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.probe import probe_pixels
-from fobor.runtime.results import Judge
+from fobor.runtime.results import DecisionRule
 from fobor.storage import PathLike, file_digest
 from fobor.toolkit.model import Model
 
@@ -161,7 +161,7 @@ class _Export:
         for line in describe(calibration):
             log.info("%s", line)
         if len(unknown_rows):
-            log.info("%s", report_unknown(fit, recording, unknown_rows, Judge(manifest)))
+            log.info("%s", report_unknown(fit, recording, unknown_rows, DecisionRule(manifest)))
 
     def _convert(self, reference: Encoder) -> Encoder:
         if self.precision == "fp32":
@@ -184,14 +184,16 @@ class _Export:
         graph.path.write_bytes(proto.SerializeToString())
         return replace(graph, id=file_digest(graph.path) + file_digest(self.folder / files.ENCODER_WEIGHTS))
 
-    def _lanes(self, graph: Graph) -> Lanes:
+    def _lanes(self, graph: Graph) -> EnginePool:
         """On a GPU, PyTorch runs the modules at once, where TensorRT would first build for minutes."""
         on_gpu = self.plan.target == "gpu" and bool(gpus()) and torch.cuda.is_available() and graph.head is None
-        engines = open_engines(graph, *(("cuda", "pytorch") if on_gpu else ("cpu", "auto")), Tuning(throughput=True))
+        engines = open_engines(
+            graph, *(("cuda", "pytorch") if on_gpu else ("cpu", "auto")), EngineOptions(throughput=True)
+        )
         check(
             on_gpu or engines[0].name != "pytorch", "no ONNX engine runs the exported graph. Choose another backbone."
         )
-        return Lanes(engines)
+        return EnginePool(engines)
 
     def _record(self, graph: Graph) -> tuple[Recording, Rows, np.ndarray]:
         """The shipped encoder's features of the known photos, then of any unknown ones."""

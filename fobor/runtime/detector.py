@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import tee
-from queue import LifoQueue
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,13 @@ from fobor.progress import log
 from fobor.runtime import probe
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
+from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.loader import Loader
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.worker import Failure
-from fobor.runtime.results import Judge, Result
+from fobor.runtime.results import DecisionRule, Result
 from fobor.runtime.streams import batched, threaded_map
 from fobor.storage import PathLike
 
@@ -34,37 +34,13 @@ class Scored:
     outputs: Outputs | None
 
 
-class Lanes:
-    """All the lanes of some engines. A batch goes to whichever is free, which shares a run among GPUs."""
-
-    def __init__(self, engines: list[Engine]) -> None:
-        self.count = sum(engine.lanes for engine in engines)
-        self.batch_size = max(engine.batch_size for engine in engines)
-        self._free: LifoQueue[Engine] = LifoQueue()
-        for lane in range(max(engine.lanes for engine in engines)):
-            for engine in engines:
-                if lane < engine.lanes:
-                    self._free.put(engine)
-
-    def run(self, photos: list[np.ndarray]) -> Outputs:
-        engine = self._free.get()
-        try:
-            return engine.run(photos)
-        finally:
-            self._free.put(engine)
-
-    def map(self, photos: Iterable[np.ndarray]) -> Iterator[Outputs]:
-        """The outputs of each batch, in order."""
-        return threaded_map(self.run, batched(photos, self.batch_size), self.count, self.count + 1)
-
-
 class Detector:
     """Use `Detector.load`. One detector can be shared by threads."""
 
-    def __init__(self, bundle: Bundle, engines: list[Engine], pool: DecodePool, judge: Judge) -> None:
-        self.bundle, self.engines, self.pool, self.judge = bundle, engines, pool, judge
+    def __init__(self, bundle: Bundle, engines: list[Engine], pool: DecodePool, rule: DecisionRule) -> None:
+        self.bundle, self.engines, self.pool, self.rule = bundle, engines, pool, rule
         self.loader = Loader(bundle.manifest.preprocessing, pool)
-        self._lanes = Lanes(engines)
+        self._engine_pool = EnginePool(engines)
 
     @classmethod
     def load(
@@ -86,8 +62,10 @@ class Detector:
         `throughput` sets the engine and the loader up for many photos, where the default answers a single one soonest.
         """
         opened = Bundle.open(bundle)
-        judge, pool = Judge(opened.manifest, top, review), DecodePool(workers)
-        engines = open_engines(Graph.of(opened), device, engine, Tuning(batch_size, throughput, threads, trust_engine))
+        rule, pool = DecisionRule(opened.manifest, top, review), DecodePool(workers)
+        engines = open_engines(
+            Graph.of(opened), device, engine, EngineOptions(batch_size, throughput, threads, trust_engine)
+        )
         pool.start(pool.size if throughput else 1)
         for each in engines:
             probe.verify(opened, each)
@@ -98,7 +76,7 @@ class Detector:
                 opened.manifest.target,
                 target,
             )
-        detector = cls(opened, engines, pool, judge)
+        detector = cls(opened, engines, pool, rule)
         if throughput and engines[0].name == "pytorch":  # the GPU decoder needs torch, which the others do without
             detector.loader.use_gpus([each.gpu.index for each in engines if each.gpu])
         return detector
@@ -131,15 +109,15 @@ class Detector:
     def score(self, photos: "Source | Iterable[Source]") -> Iterator[Scored]:
         """The graph's own outputs, a batch at a time."""
         sources, names = tee(_as_many(photos))
-        lanes = self._lanes
-        decoded = self.loader.map(sources, lanes.batch_size)
-        batches = batched(zip(map(_path_of, names), decoded, strict=True), lanes.batch_size)
-        return threaded_map(self._score, batches, lanes.count, lanes.count + 1)
+        engines = self._engine_pool
+        decoded = self.loader.map(sources, engines.batch_size)
+        batches = batched(zip(map(_path_of, names), decoded, strict=True), engines.batch_size)
+        return threaded_map(self._score, batches, engines.count, engines.count + 1)
 
     def results(self, scored: Scored) -> list[Result]:
         rows = list(zip(scored.paths, scored.failures, strict=True))
         judged = iter(
-            self.judge([path for path, failure in rows if not failure], scored.outputs) if scored.outputs else ()
+            self.rule([path for path, failure in rows if not failure], scored.outputs) if scored.outputs else ()
         )
         return [Result(path, "error", error=failure.cause) if failure else next(judged) for path, failure in rows]
 
@@ -162,7 +140,7 @@ class Detector:
     def _score(self, batch: list[tuple[str | None, np.ndarray | Failure]]) -> Scored:
         pixels = [item for _, item in batch if not isinstance(item, Failure)]
         failures = [item if isinstance(item, Failure) else None for _, item in batch]
-        return Scored([path for path, _ in batch], failures, self._lanes.run(pixels) if pixels else None)
+        return Scored([path for path, _ in batch], failures, self._engine_pool.run(pixels) if pixels else None)
 
 
 def _as_many(photos: Any) -> Iterable[Source]:

@@ -37,7 +37,7 @@ def margins(probabilities: np.ndarray) -> np.ndarray:
     return np.log(best) - np.log(second)
 
 
-class Judge:
+class DecisionRule:
     """Compares scores with the bundle's threshold.
 
     With `review`, about that share of known photos gets the verdict "review": half for being nearest the threshold,

@@ -14,7 +14,7 @@ from fobor.export.quantise import quantise
 from fobor.network.backbones.classifier import final_layer
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import Graph, Tuning
+from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.tensorrt import build
 from fobor.toolkit.pretrained import choose_clip
 from tests.conftest import TINY_VISION
@@ -70,7 +70,7 @@ def assert_exports(encoder, folder):
     )
     (folder / "graph.onnx").write_bytes(proto.SerializeToString())
     graph = Graph(folder / "graph.onnx", "", spec.outputs, spec.size, 1, "fp32", {})
-    engine = open_engines(graph, "cpu", "onnxruntime", Tuning(8))[0]
+    engine = open_engines(graph, "cpu", "onnxruntime", EngineOptions(8))[0]
     for count in (1, 3, 7):
         got = engine.run(list(pixels[:count].numpy()))
         for name, expected in encoder(pixels[:count]).items():

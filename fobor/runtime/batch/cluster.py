@@ -20,7 +20,7 @@ from fobor.runtime.batch.rows import Row
 from fobor.runtime.batch.scoring import Scorer, run_id, score_rows
 from fobor.runtime.bundle import BUNDLES, Bundle
 from fobor.runtime.detector import Detector
-from fobor.runtime.results import Judge
+from fobor.runtime.results import DecisionRule
 from fobor.runtime.streams import batched
 from fobor.storage import PathLike
 
@@ -62,7 +62,7 @@ def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Ite
     """`address` is as `ray.init` takes it. "local" starts a cluster on this machine's loopback."""
     require("ray", "ray", "pyarrow")
     bundle = Bundle.open(path)
-    judge = Judge(bundle.manifest, loading.get("top", 1), loading.get("review", 0.0))
+    rule = DecisionRule(bundle.manifest, loading.get("top", 1), loading.get("review", 0.0))
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Ray warns that a restarted actor may have lost its arguments, which the driver holds throughout.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
@@ -101,7 +101,7 @@ def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Ite
                     yield part
 
         try:
-            yield Scorer(rows, lambda: used, run_id(bundle, judge), judge.top)
+            yield Scorer(rows, lambda: used, run_id(bundle, rule), rule.top)
         except ray.exceptions.RayError as error:
             raise FoborError(
                 f"the Ray run failed: {str(error).strip().splitlines()[-1]} Mend that, then add --resume."

@@ -64,7 +64,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 @contextmanager
-def claim(path: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
+def lock(path: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
     """Hold the right to write `path`, if nothing would be lost by that. Gives the file that rows are appended to.
 
     Parquet can't be appended to, so its rows go to a journal, which becomes `path` when the block ends well.
@@ -96,7 +96,7 @@ def claim(path: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
 
 
 class ResultFile:
-    """Writes rows to a claimed path."""
+    """Writes rows to a locked path."""
 
     def __init__(self, path: Path, names: tuple[str, ...], run: str) -> None:
         self.path, self.names, self.run, self.format = path, names, run, format_of(path)

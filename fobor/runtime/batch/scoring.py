@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fobor.runtime.batch.rows import Row, stamp_of, to_row
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.detector import Detector
-from fobor.runtime.results import Judge
+from fobor.runtime.results import DecisionRule
 from fobor.storage import digest
 
 
@@ -21,7 +21,7 @@ class Scorer:
     top: int
 
 
-def run_id(bundle: Bundle, judge: Judge) -> str:
+def run_id(bundle: Bundle, rule: DecisionRule) -> str:
     """All that decides a row, apart from the photo. The letter keeps a spreadsheet from reading it as a number."""
     manifest = bundle.manifest
     return (
@@ -31,15 +31,15 @@ def run_id(bundle: Bundle, judge: Judge) -> str:
             manifest.classes,
             manifest.preprocessing,
             manifest.calibration,
-            judge.top,
-            float(judge.review),
+            rule.top,
+            float(rule.review),
         )[:11]
     )
 
 
 def score_rows(detector: Detector, paths: Iterable[str]) -> Iterator[list[Row]]:
     """Rows, a batch at a time. A file's stamp is taken before it is read, so a change during the read shows later."""
-    run = run_id(detector.bundle, detector.judge)
+    run = run_id(detector.bundle, detector.rule)
     stamps: deque[str] = deque()
 
     def stamped() -> Iterator[str]:

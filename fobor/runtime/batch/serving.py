@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from fobor.errors import FoborError, check
 from fobor.progress import progress
-from fobor.runtime.batch.result_file import STANDARD_OUTPUT, ResultFile, claim, photo_key
+from fobor.runtime.batch.result_file import STANDARD_OUTPUT, ResultFile, lock, photo_key
 from fobor.runtime.batch.rows import Row, columns
 from fobor.runtime.batch.scoring import Scorer, run_id, score_rows
 from fobor.runtime.batch.sorting import Sorter
@@ -85,7 +85,7 @@ def serve_batch(
             sorter.file(row)
 
     with ExitStack() as stack:
-        journal = stack.enter_context(claim(output, resume, overwrite))
+        journal = stack.enter_context(lock(output, resume, overwrite))
         scorer = _scorer(stack, bundle, ray, loading)
         file = ResultFile(journal, columns(scorer.top), scorer.run)
         stack.callback(file.close)
@@ -130,8 +130,8 @@ def _scorer(stack: ExitStack, bundle: PathLike | Detector, ray: str | None, load
         if isinstance(bundle, Detector)
         else stack.enter_context(Detector.load(bundle, **{"throughput": True, **loading}))
     )
-    run = run_id(detector.bundle, detector.judge)
-    return Scorer(lambda paths: score_rows(detector, paths), detector.describe, run, detector.judge.top)
+    run = run_id(detector.bundle, detector.rule)
+    return Scorer(lambda paths: score_rows(detector, paths), detector.describe, run, detector.rule.top)
 
 
 def _count_ahead(walk: Walk, done: int, bar: tqdm) -> threading.Event:
@@ -156,6 +156,6 @@ def _watched(
             done = file.resume(lambda row: summary.verdicts.update([row["verdict"]]))
             ready = [path for path in ready if photo_key(path) not in done]
         for rows in scorer.rows(takewhile(lambda _: not watcher.stop.is_set(), ready)):
-            kept = [row for row in rows if row["verdict"] != "error" or not watcher.excuses(row["path"])]
+            kept = [row for row in rows if row["verdict"] != "error" or not watcher.retry_later(row["path"])]
             done.update(photo_key(row["path"]) for row in kept)
             yield kept

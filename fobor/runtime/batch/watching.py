@@ -21,7 +21,7 @@ class Watcher:
         self.walk, self.stop = walk, stop
         self._offered: dict[str, str] = {}
         self._waiting: dict[str, tuple[str, float]] = {}  # path -> its stamp, and when to offer it
-        self._excused: dict[str, str] = {}
+        self._retrying: dict[str, str] = {}
 
     def rounds(self) -> Iterator[list[str]]:
         """Until stopped. Looking through a large folder is kept to a fifth of the time."""
@@ -33,12 +33,12 @@ class Watcher:
                 yield ready
             self.stop.wait(max(POLL_SECONDS, 4 * spent))
 
-    def excuses(self, path: str) -> bool:
+    def retry_later(self, path: str) -> bool:
         """Whether an unreadable photo gets more time. It is offered again when it changes or the time is up."""
         stamp = stamp_of(path)
-        if self._excused.pop(path, None) == stamp or not os.path.isfile(path):
+        if self._retrying.pop(path, None) == stamp or not os.path.isfile(path):
             return False
-        self._excused[path] = stamp
+        self._retrying[path] = stamp
         self._offered.pop(path, None)
         self._waiting[path] = (stamp, time.monotonic() + PATIENCE_SECONDS)
         return True

@@ -4,7 +4,7 @@ import re
 
 from fobor.errors import FoborError, check, choose
 from fobor.progress import log
-from fobor.runtime.engines.base import Engine, Graph, Tuning
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.openvino import OpenVinoEngine
 from fobor.runtime.engines.pytorch import PyTorchEngine
@@ -18,11 +18,11 @@ ENGINES: dict[str, type[Engine]] = {
 MAX_BATCH_SIZE = 4096
 
 
-def obstacle(engine: type[Engine], kind: str) -> str | None:
+def why_unavailable(engine: type[Engine], kind: str) -> str | None:
     """Why `engine` can't run on this machine's "cpu" or "cuda", or None."""
     if kind not in engine.devices:
         return f"it does not run on {kind}"
-    return NO_DRIVER if kind == "cuda" and not gpus() else engine.obstacle(kind)
+    return NO_DRIVER if kind == "cuda" and not gpus() else engine.why_unavailable(kind)
 
 
 def parse_device(device: str) -> tuple[Gpu, ...]:
@@ -39,11 +39,11 @@ def parse_device(device: str) -> tuple[Gpu, ...]:
     return tuple(gpus()[index] for index in indices)
 
 
-def open_engines(graph: Graph, device: str, engine: str, tuning: Tuning) -> list[Engine]:
+def open_engines(graph: Graph, device: str, engine: str, options: EngineOptions) -> list[Engine]:
     """One engine for each device. What is asked for by name works or is an error; `auto` says what it passes over."""
-    size = tuning.batch_size
+    size = options.batch_size
     check(size is None or 1 <= size <= MAX_BATCH_SIZE, f"the batch size is {size}. Use 1 to {MAX_BATCH_SIZE}.")
-    check(tuning.threads is None or 1 <= tuning.threads <= 1024, f"threads is {tuning.threads}. Use 1 to 1024.")
+    check(options.threads is None or 1 <= options.threads <= 1024, f"threads is {options.threads}. Use 1 to 1024.")
     preferred = sorted(ENGINES.values(), key=lambda row: (row is PyTorchEngine, not row.suits(graph)))
     candidates = preferred if engine == "auto" else [choose(ENGINES, engine, "engine")]
     chosen_gpus = parse_device(device)
@@ -51,11 +51,11 @@ def open_engines(graph: Graph, device: str, engine: str, tuning: Tuning) -> list
     pairs = [(candidate, kind) for kind in kinds for candidate in candidates if kind in candidate.devices]
     reasons = [] if pairs else [f"{engine} does not run on {device}"]
     for candidate, kind in pairs:
-        if reason := obstacle(candidate, kind):
+        if reason := why_unavailable(candidate, kind):
             reasons.append(f"{candidate.name} on {kind}: {reason}")
             continue
         try:
-            engines = [candidate(graph, gpu, tuning) for gpu in (chosen_gpus if kind == "cuda" else [None])]
+            engines = [candidate(graph, gpu, options) for gpu in (chosen_gpus if kind == "cuda" else [None])]
         except FoborError as error:
             if engine != "auto":
                 raise

@@ -67,7 +67,7 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class EngineOptions:
     """`throughput` favours many photos over the time to one. `threads` is for CPU engines."""
 
     batch_size: int | None = None
@@ -84,14 +84,14 @@ class Engine(ABC):
     version: str
     lanes = 1
 
-    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
+    def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         self.graph, self.gpu = graph, gpu
-        self.batch_size = tuning.batch_size or graph.default_batch(gpu is not None)
-        self.threads = tuning.threads or usable_cores()
+        self.batch_size = options.batch_size or graph.default_batch(gpu is not None)
+        self.threads = options.threads or usable_cores()
 
     @classmethod
     @abstractmethod
-    def obstacle(cls, device: str) -> str | None:
+    def why_unavailable(cls, device: str) -> str | None:
         """Why the engine can't be used on "cpu" or "cuda", and what to install. None if it can."""
 
     @classmethod

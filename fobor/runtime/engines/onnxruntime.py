@@ -11,7 +11,7 @@ import numpy as np
 
 from fobor.errors import FoborError, check
 from fobor.runtime.bundle import INPUT
-from fobor.runtime.engines.base import Engine, Graph, OutOfMemoryError, Outputs, Tuning
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, OutOfMemoryError, Outputs
 from fobor.runtime.machine import Gpu
 
 CUDA = "CUDAExecutionProvider"
@@ -32,29 +32,29 @@ class OnnxRuntimeEngine(Engine):
     devices = ("cpu", "cuda")
 
     @classmethod
-    def obstacle(cls, device: str) -> str | None:
+    def why_unavailable(cls, device: str) -> str | None:
         if not find_spec("onnxruntime"):
             return f'it is not installed. Run: pip install ".[{"cpu" if device == "cpu" else "gpu"}]"'
         if device == "cuda" and CUDA not in import_onnxruntime().get_available_providers():
             return 'this build has no CUDA provider. Run: pip uninstall onnxruntime, then pip install ".[gpu]"'
         return None
 
-    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
-        super().__init__(graph, gpu, tuning)
+    def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
+        super().__init__(graph, gpu, options)
         self.ort = import_onnxruntime()
         self.version = self.ort.__version__
-        self.lanes = 2 if gpu else self.threads if tuning.throughput else 1
-        options = self.ort.SessionOptions()
-        options.log_severity_level = 4  # errors come back as exceptions
+        self.lanes = 2 if gpu else self.threads if options.throughput else 1
+        session_options = self.ort.SessionOptions()
+        session_options.log_severity_level = 4  # errors come back as exceptions
         # With a lane a core, each caller's own thread does all its work, and no core waits for another.
-        options.intra_op_num_threads = 1 if gpu else self.threads // self.lanes
+        session_options.intra_op_num_threads = 1 if gpu else self.threads // self.lanes
         providers: list[Any] = ["CPUExecutionProvider"]
         if gpu:
             if hasattr(self.ort, "preload_dlls"):  # finds CUDA and cuDNN where pip put them
                 self.ort.preload_dlls()
             providers.insert(0, (CUDA, {"device_id": gpu.index, "cudnn_conv_algo_search": "HEURISTIC"}))
         try:
-            self.session = self.ort.InferenceSession(str(graph.path), options, providers, enable_fallback=False)
+            self.session = self.ort.InferenceSession(str(graph.path), session_options, providers, enable_fallback=False)
         except Exception as error:  # its errors share no base class
             raise FoborError(f"ONNX Runtime can't load the graph on {self.device}: {error}") from None
         check(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fobor.errors import FoborError
-from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.machine import Gpu, has_vnni
 
 CONVERTER = "openvino.tools.ovc"
@@ -32,7 +32,7 @@ class OpenVinoEngine(Engine):
     devices = ("cpu",)
 
     @classmethod
-    def obstacle(cls, device: str) -> str | None:
+    def why_unavailable(cls, device: str) -> str | None:
         return None if find_spec("openvino") else 'it is not installed. On x86, run: pip install ".[cpu]"'
 
     @classmethod
@@ -40,15 +40,15 @@ class OpenVinoEngine(Engine):
         """Without VNNI its int8 is no faster than float, and ONNX Runtime's is."""
         return has_vnni()
 
-    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
-        super().__init__(graph, gpu, tuning)
+    def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
+        super().__init__(graph, gpu, options)
         self.ov = import_openvino()
         self.version = self.ov.__version__
         config = {
             # Left to itself it would run the head in bf16, which scores near 1 / C do not survive.
             "INFERENCE_PRECISION_HINT": "f32",
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-            "PERFORMANCE_HINT": "THROUGHPUT" if tuning.throughput else "LATENCY",
+            "PERFORMANCE_HINT": "THROUGHPUT" if options.throughput else "LATENCY",
             "INFERENCE_NUM_THREADS": self.threads,
             "ENABLE_CPU_PINNING": False,  # the decode workers, and other programs, share the cores
         }

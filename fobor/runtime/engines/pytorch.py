@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.machine import Gpu, limit_torch
 
 
@@ -14,7 +14,7 @@ class PyTorchEngine(Engine):
     devices = ("cuda", "cpu")
 
     @classmethod
-    def obstacle(cls, device: str) -> str | None:
+    def why_unavailable(cls, device: str) -> str | None:
         if not find_spec("torch"):
             return "torch is not installed. Run: pip install torch timm"
         if device == "cuda":
@@ -24,13 +24,13 @@ class PyTorchEngine(Engine):
                 return "this build of torch can't use the GPU. Install a CUDA build that suits the driver"
         return None
 
-    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
+    def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         import torch
 
         from fobor.runtime.engines.torch_runner import LANES, CpuRunner, CudaRunner
 
-        super().__init__(graph, gpu, tuning)
-        limit_torch(tuning.threads)
+        super().__init__(graph, gpu, options)
+        limit_torch(options.threads)
         self.version = torch.__version__
         self.lanes = LANES if gpu else 1
         self.runner = CudaRunner(graph, gpu.index) if gpu else CpuRunner(graph)

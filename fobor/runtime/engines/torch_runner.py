@@ -53,7 +53,7 @@ class CpuRunner:
 
 
 @dataclass(frozen=True)
-class _Recording:
+class _CapturedGraph:
     """A CUDA graph for one batch size, with the tensors that it reads and writes."""
 
     graph: torch.cuda.CUDAGraph
@@ -86,7 +86,7 @@ class CudaRunner:
             raise FoborError(f"cuda:{index} has too little free memory for the weights. Free some.") from None
         self.compiled_for: int | None = None
         self._stream = torch.cuda.Stream(self.device)
-        self._recordings: dict[int, _Recording] = {}
+        self._captures: dict[int, _CapturedGraph] = {}
         self._busy_seconds = 0.0
         self._launching = threading.Lock()
         self._lanes: LifoQueue[_Lane] = LifoQueue()
@@ -115,7 +115,7 @@ class CudaRunner:
         except torch.OutOfMemoryError as error:
             with self._launching:
                 self._stream.synchronize()
-                self._recordings.clear()
+                self._captures.clear()
             raise OutOfMemoryError(str(error)) from None
         finally:
             self._lanes.put(lane)
@@ -126,21 +126,21 @@ class CudaRunner:
         if rows == full != self.compiled_for and self._busy_seconds > COMPILE_AFTER_SECONDS and self.graph.head:
             self.compiled_for = full
             self._compile(pixels)
-        if size not in self._recordings:
-            self._recordings[size] = self._record(self.network, pixels.new_zeros((size, *pixels.shape[1:])))
-        recording = self._recordings[size]
-        recording.pixels[:rows].copy_(pixels)
-        recording.graph.replay()
-        return {name: value[:rows].clone() for name, value in recording.outputs.items()}
+        if size not in self._captures:
+            self._captures[size] = self._capture(self.network, pixels.new_zeros((size, *pixels.shape[1:])))
+        captured = self._captures[size]
+        captured.pixels[:rows].copy_(pixels)
+        captured.graph.replay()
+        return {name: value[:rows].clone() for name, value in captured.outputs.items()}
 
-    def _record(self, network: Network, pixels: Tensor) -> _Recording:
+    def _capture(self, network: Network, pixels: Tensor) -> _CapturedGraph:
         with _CAPTURING:
             network(pixels)  # kernels are chosen, and compiled, outside the capture
             graph = torch.cuda.CUDAGraph()
-            pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
+            pool = next((captured.graph.pool() for captured in self._captures.values()), None)
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
                 outputs = network(pixels)
-        return _Recording(graph, pixels, outputs)
+        return _CapturedGraph(graph, pixels, outputs)
 
     def _tuned(self) -> torch.nn.Module:
         if torch.cuda.get_device_capability(self.device) != HOPPER or not find_spec("triton"):
@@ -154,13 +154,13 @@ class CudaRunner:
         log.info("Compiling for %s.", self.device)
         expected = {name: value.cpu().numpy() for name, value in self.network(pixels).items()}
         try:
-            recording = self._record(torch.compile(self._tuned(), dynamic=False, fullgraph=True), pixels.clone())
+            captured = self._capture(torch.compile(self._tuned(), dynamic=False, fullgraph=True), pixels.clone())
         except torch._dynamo.exc.TorchDynamoException as error:
             log.warning("Going on uncompiled: %s", str(error).splitlines()[0])
             return
-        recording.graph.replay()
-        got = {name: value.cpu().numpy() for name, value in recording.outputs.items()}
+        captured.graph.replay()
+        got = {name: value.cpu().numpy() for name, value in captured.outputs.items()}
         if fault := disagreement(got, expected, self.graph.tolerance):
             log.warning("Going on uncompiled, because when compiled %s.", fault)
         else:
-            self._recordings[len(pixels)] = recording
+            self._captures[len(pixels)] = captured

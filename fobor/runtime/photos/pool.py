@@ -87,9 +87,9 @@ class DecodePool:
     def __init__(self, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
         check(workers is None or 1 <= workers <= 256, f"workers is {workers}. Use 1 to 256.")
         self.size, self.timeout = workers or min(usable_cores(), 32), timeout
-        self._staff()
+        self._create_workers()
 
-    def _staff(self) -> None:
+    def _create_workers(self) -> None:
         self._owner = os.getpid()
         self._workers = [_Worker() for _ in range(self.size)]
         self._idle: LifoQueue[_Worker] = LifoQueue()
@@ -107,7 +107,7 @@ class DecodePool:
     ) -> Iterator[T | Failure]:
         """`job` must be picklable. The workers run up to `ahead` photos in front, and at least two jobs each."""
         if self._owner != os.getpid():  # after a fork, the pipes are the parent's
-            self._staff()
+            self._create_workers()
         jobs = batched(sources, at_once)
         window = max(2 * self.size, ahead // at_once)
         return chain.from_iterable(threaded_map(partial(self._run, job), jobs, self.size, window))

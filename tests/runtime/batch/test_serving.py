@@ -81,7 +81,7 @@ def test_all_formats_hold_the_same_rows(detector, odd, tmp_path):
 
 def test_names_stay_text_in_a_spreadsheet(detector, odd, tmp_path, monkeypatch):
     monkeypatch.chdir(odd)
-    monkeypatch.setattr(detector.judge, "classes", ("=SUM(A1)",) * 3)
+    monkeypatch.setattr(detector.rule, "classes", ("=SUM(A1)",) * 3)
     serve_batch(detector, ["=cmd.png", "-1.png", "@x.png"], tmp_path / "rows.csv")
     assert [(row["path"], row["label"]) for row in read_csv(tmp_path / "rows.csv")] == [
         (f"./{name}", "'=SUM(A1)") for name in ("=cmd.png", "-1.png", "@x.png")

@@ -30,7 +30,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("mode", ["copy", "link", "hardlink"])
 def test_each_photo_is_filed_once_and_no_original_changes(detector, dump, mode, tmp_path, monkeypatch):
-    monkeypatch.setattr(detector.judge, "classes", ("unknown", "b", "c"))
+    monkeypatch.setattr(detector.rule, "classes", ("unknown", "b", "c"))
     before = contents(dump)
     for _ in range(2):  # the sorted folder lies inside the input, and is not read back
         summary = serve_batch(

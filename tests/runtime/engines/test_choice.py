@@ -7,10 +7,10 @@ import pytest
 
 import fobor
 from fobor.runtime import probe
-from fobor.runtime.detector import Lanes
 from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import Graph, Tuning
+from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
+from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.machine import Gpu, gpus
 from tests.helpers import photo, run_python
 
@@ -30,17 +30,17 @@ def test_with_no_driver_a_gpu_is_a_one_line_error(seeded_bundle, asked, cli, tmp
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_onnx_runtime_is_not_let_fall_back_to_the_cpu(seeded_bundle):
-    if not OnnxRuntimeEngine.obstacle("cuda"):
+    if not OnnxRuntimeEngine.why_unavailable("cuda"):
         pytest.skip("this onnxruntime has a CUDA provider")
     with pytest.raises(fobor.FoborError, match="CUDA provider"):
-        OnnxRuntimeEngine(Graph.of(seeded_bundle("fp32")), Gpu(0, "absent", "8.9"), Tuning())
+        OnnxRuntimeEngine(Graph.of(seeded_bundle("fp32")), Gpu(0, "absent", "8.9"), EngineOptions())
 
 
 @pytest.mark.parametrize(("spoil", "cause"), [(lambda x: x + 5, "is off by"), (lambda x: x * np.nan, "not finite")])
 def test_an_engine_that_gets_the_probe_wrong_is_refused(seeded_bundle, spoil, cause, monkeypatch, tmp_path):
     monkeypatch.setenv("FOBOR_CACHE", str(tmp_path))
     bundle = seeded_bundle("fp32")
-    engine = open_engines(Graph.of(bundle), "cpu", "auto", Tuning())[0]
+    engine = open_engines(Graph.of(bundle), "cpu", "auto", EngineOptions())[0]
     execute = engine.execute
     monkeypatch.setattr(
         engine, "execute", lambda photos: (outputs := execute(photos)) | {"score": spoil(outputs["score"])}
@@ -52,12 +52,12 @@ def test_an_engine_that_gets_the_probe_wrong_is_refused(seeded_bundle, spoil, ca
 
 def test_several_devices_share_one_run_in_order(seeded_bundle, monkeypatch):
     graph = Graph.of(seeded_bundle("fp32"))
-    engines = [open_engines(graph, "cpu", "onnxruntime", Tuning(2))[0] for _ in range(2)]
+    engines = [open_engines(graph, "cpu", "onnxruntime", EngineOptions(2))[0] for _ in range(2)]
     photos = list(np.random.default_rng(0).integers(0, 256, (400, graph.side, graph.side, 3), np.uint8))
     expected, used = engines[0].run(photos)["score"], set()
     for engine in engines:
         monkeypatch.setattr(engine, "execute", lambda batch, run=engine.execute: used.add(run) or run(batch))
-    np.testing.assert_array_equal(np.concatenate([part["score"] for part in Lanes(engines).map(photos)]), expected)
+    np.testing.assert_array_equal(np.concatenate([part["score"] for part in EnginePool(engines).map(photos)]), expected)
     assert len(used) == 2
 
 
@@ -69,7 +69,7 @@ def test_info_says_why_an_engine_is_not_usable(cli):
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
 def test_serving_needs_no_torch_and_reports_to_nobody(seeded_bundle, engine, tmp_path, monkeypatch):
-    if reason := fobor.runtime.engines.ENGINES[engine].obstacle("cpu"):
+    if reason := fobor.runtime.engines.ENGINES[engine].why_unavailable("cpu"):
         pytest.skip(reason)
     photo(0).save(tmp_path / "a.png")
     folder = seeded_bundle("fp32").folder

@@ -10,8 +10,8 @@ import fobor
 from bench.seeded import class_photo
 from fobor.network.transformer import Block
 from fobor.runtime.bundle import EXPLAINED, SERVED
-from fobor.runtime.engines import ENGINES, obstacle, open_engines
-from fobor.runtime.engines.base import Graph, OutOfMemoryError, Tuning
+from fobor.runtime.engines import ENGINES, open_engines, why_unavailable
+from fobor.runtime.engines.base import EngineOptions, Graph, OutOfMemoryError
 from fobor.runtime.engines.torch_runner import HOPPER, CpuRunner
 
 # A share of the spread of known scores. In int8 a rounding difference can move a value by a whole step.
@@ -21,7 +21,7 @@ TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "int8": 0.3}
 @pytest.fixture(params=[(name, kind) for name, row in ENGINES.items() for kind in row.devices], ids="-".join)
 def choice(request):
     name, kind = request.param
-    if reason := obstacle(ENGINES[name], kind):
+    if reason := why_unavailable(ENGINES[name], kind):
         pytest.skip(reason)
     return {"engine": name, "device": kind}
 
@@ -44,7 +44,7 @@ def test_it_equals_pytorch_at_any_batch_size(seeded_bundle, choice, precision, e
     bundle = seeded_bundle(precision, extra == "tta", fast=extra == "fast")
     graph, photos = Graph.of(bundle), pixels_for(bundle, 32)
     expected = CpuRunner(graph).run(photos, 32)
-    engine = open_engines(graph, tuning=Tuning(32), **choice)[0]
+    engine = open_engines(graph, options=EngineOptions(32), **choice)[0]
     assert (engine.name, engine.device[:3]) == (choice["engine"], choice["device"][:3])
     for size in (1, 3, 32, 1):
         assert_agree(bundle, engine.run(photos[-size:]), {"score": expected["score"][-size:]})
@@ -54,7 +54,7 @@ def test_lanes_do_not_mix_their_batches(seeded_bundle, choice):
     bundle = seeded_bundle("fp32")
     graph, photos = Graph.of(bundle), pixels_for(bundle, 24)
     expected = CpuRunner(graph).run(photos, 24)["score"]
-    engine = open_engines(graph, tuning=Tuning(8, throughput=True), **choice)[0]
+    engine = open_engines(graph, options=EngineOptions(8, throughput=True), **choice)[0]
     spans = [slice(start % 16, start % 16 + 1 + start % 8) for start in range(60)]
     with ThreadPoolExecutor(engine.lanes) as threads:
         for span, got in zip(spans, threads.map(lambda span: engine.run(photos[span]), spans), strict=True):
@@ -69,14 +69,16 @@ def test_it_passes_the_probe_and_names_photos(seeded_bundle, choice):
 
 def test_the_terms_add_up_to_the_score(seeded_bundle, choice):
     bundle = seeded_bundle("fp32")
-    got = open_engines(Graph.of(bundle, SERVED + EXPLAINED), tuning=Tuning(), **choice)[0].run(pixels_for(bundle, 2))
+    got = open_engines(Graph.of(bundle, SERVED + EXPLAINED), options=EngineOptions(), **choice)[0].run(
+        pixels_for(bundle, 2)
+    )
     np.testing.assert_allclose(got["terms"].sum(1), got["score"], atol=1e-4)
     assert got["patch_map"].shape == (2, 16)
 
 
 def test_running_out_of_memory_lowers_the_batch_size_and_loses_nothing(seeded_bundle, choice, monkeypatch):
     bundle = seeded_bundle("fp32")
-    engine, photos = open_engines(Graph.of(bundle), tuning=Tuning(16), **choice)[0], pixels_for(bundle, 21)
+    engine, photos = open_engines(Graph.of(bundle), options=EngineOptions(16), **choice)[0], pixels_for(bundle, 21)
     expected, execute = engine.run(photos), engine.execute
 
     def starved(batch):
@@ -92,7 +94,7 @@ def test_running_out_of_memory_lowers_the_batch_size_and_loses_nothing(seeded_bu
 @pytest.mark.gpu
 def test_pytorch_survives_a_real_shortage_of_memory(seeded_bundle):
     bundle = seeded_bundle("fp32", True)
-    engine, photos = open_engines(Graph.of(bundle), "cuda:0", "pytorch", Tuning(4096))[0], pixels_for(bundle, 8)
+    engine, photos = open_engines(Graph.of(bundle), "cuda:0", "pytorch", EngineOptions(4096))[0], pixels_for(bundle, 8)
     expected = engine.run(photos)
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
@@ -108,7 +110,7 @@ def test_pytorch_survives_a_real_shortage_of_memory(seeded_bundle):
 @pytest.mark.gpu
 def test_pytorch_gives_the_same_once_compiled(seeded_bundle, caplog):
     bundle = seeded_bundle("fp16", True)
-    engine, photos = open_engines(Graph.of(bundle), "cuda:0", "pytorch", Tuning(8))[0], pixels_for(bundle, 11)
+    engine, photos = open_engines(Graph.of(bundle), "cuda:0", "pytorch", EngineOptions(8))[0], pixels_for(bundle, 11)
     plain = engine.run(photos)
     engine.runner.compile_soon()
     assert_agree(bundle, engine.run(photos), plain)

@@ -11,7 +11,7 @@ import pytest
 
 from fobor import FoborError
 from fobor.runtime.bundle import INPUT, SERVED
-from fobor.runtime.engines.base import Graph, Tuning
+from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.tensorrt import TensorRtEngine, build
 from fobor.runtime.engines.torch_runner import CpuRunner
 from fobor.runtime.machine import Gpu
@@ -137,7 +137,7 @@ def load(trt, host_driver, seeded_bundle, monkeypatch, tmp_path, caplog):
         if machine:
             monkeypatch.setenv("FOBOR_CACHE", str(tmp_path / machine))
         caplog.clear()
-        engine = TensorRtEngine(graph, gpu, Tuning(**tuning))
+        engine = TensorRtEngine(graph, gpu, EngineOptions(**tuning))
         assert engine.run(list(probe_pixels(graph.side)))["score"].shape == (3,)
         return caplog.text, plans[-1] == graph.engine_file.read_bytes()
 

@@ -11,7 +11,7 @@ import numpy as np
 from fobor import cache
 from fobor.progress import log
 from fobor.runtime.bundle import INPUT
-from fobor.runtime.engines.base import Engine, Graph, Outputs, Tuning
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.engines.tensorrt import build
 from fobor.runtime.machine import Gpu
 from fobor.storage import digest
@@ -25,27 +25,27 @@ class TensorRtEngine(Engine):
     devices = ("cuda",)
 
     @classmethod
-    def obstacle(cls, device: str) -> str | None:
+    def why_unavailable(cls, device: str) -> str | None:
         if not build.installed():
             return build.NOT_INSTALLED
         return None if find_spec("cuda") and find_spec("cuda.bindings") else "it needs: pip install cuda-bindings"
 
-    def __init__(self, graph: Graph, gpu: Gpu | None, tuning: Tuning) -> None:
+    def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         from fobor.runtime.engines.tensorrt.cuda import Context
         from fobor.runtime.engines.tensorrt.execution import LANES
 
         assert gpu
-        super().__init__(graph, gpu, tuning)
+        super().__init__(graph, gpu, options)
         self.cuda, self.lanes = Context(gpu.index), LANES
         self.trt = build.import_tensorrt(gpu)
         self.version = build.built_for(self.trt, gpu)
         self.runtime = self.trt.Runtime(build.logger(self.trt))
-        self.engine = self._load(gpu, tuning)
+        self.engine = self._load(gpu, options)
         self.batch_size = min(self.batch_size, self.engine.get_tensor_profile_shape(INPUT, 0)[2][0])
         self._execution: Execution | None = None
         self._resizing = threading.Lock()
 
-    def _load(self, gpu: Gpu, tuning: Tuning) -> Any:
+    def _load(self, gpu: Gpu, options: EngineOptions) -> Any:
         graph, usual = self.graph, self.graph.default_batch(on_gpu=True)
         largest = max(self.batch_size, usual)
         rebuilt = cache.section(build.SECTION) / f"{digest(graph.id, graph.outputs, self.version, largest)}.engine"
@@ -58,7 +58,7 @@ class TensorRtEngine(Engine):
             reason = f"The bundle's engine takes batches of up to {usual}"
         elif graph.engine_built_for not in (self.version, build.built_for(self.trt, gpu, "any")):
             reason = f"The bundle's engine is for {graph.engine_built_for}"
-        elif not (tuning.trust_engine or build.is_own(graph.engine_file)):
+        elif not (options.trust_engine or build.is_own(graph.engine_file)):
             reason = "The bundle's engine was compiled elsewhere, and --trust-engine was not given"
         elif (engine := self._deserialise(graph.engine_file)) is not None:
             return engine
