@@ -1,6 +1,7 @@
 """Models and bundles on disk: folders that appear whole, with a format version and a checksum for every file."""
 
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
@@ -13,11 +14,14 @@ from typing import IO, Any, Generic, TypeAlias, TypeVar
 import msgspec
 
 from fobor.errors import FoborError, check
+from fobor.locking import exclusive
+
+log = logging.getLogger(__name__)
 
 PathLike: TypeAlias = str | os.PathLike[str]
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 MAX_TEXT_BYTES = 256 * 2**20
 MAKERS = {"model": "fobor train", "bundle": "fobor export"}
 # What file managers leave in any folder that has been looked at.
@@ -70,6 +74,25 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(file.name, path)
 
 
+def _scratch(folder: Path) -> Path:
+    """Where the new folder is built, and where the old one lies for the moment of the swap."""
+    real = folder.resolve()
+    return real.parent / f".{real.name}.partial"
+
+
+def _is_mid_swap(folder: Path) -> bool:
+    return not folder.exists() and all((_scratch(folder) / name).exists() for name in ("old", "new"))
+
+
+def _clear_scratch(folder: Path) -> None:
+    """Put the old folder back if the new one never took its place, and remove the rest."""
+    scratch = _scratch(folder)
+    if _is_mid_swap(folder):
+        (scratch / "old").rename(folder.resolve())
+    if scratch.exists():
+        shutil.rmtree(scratch)
+
+
 def _renamed(content: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in content.items()}
 
@@ -87,6 +110,26 @@ class Store(Generic[T]):
 
     def read(self, folder: Path) -> tuple[T, dict[str, str]]:
         """The manifest and the files' checksums, once everything has been found intact."""
+        while True:
+            before = self.edition(folder)
+            try:
+                return self._read(folder)
+            except (FoborError, FileNotFoundError):
+                if _is_mid_swap(folder):
+                    with self.locked(folder):  # waits for the swap to end, or undoes one that was killed
+                        continue
+                if self.edition(folder) == before:
+                    raise
+
+    def edition(self, folder: Path) -> tuple[int, int] | None:
+        """A value that changes whenever the folder is replaced or sealed again."""
+        try:
+            status = (folder / self.manifest).stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def _read(self, folder: Path) -> tuple[T, dict[str, str]]:
         envelope = self._envelope(folder)
         files = envelope.files or {}
         if envelope.checksum != digest(files, envelope.content):
@@ -115,23 +158,30 @@ class Store(Generic[T]):
             file.write(msgspec.json.format(msgspec.json.encode(_Envelope(FORMAT, digest(files, plain), files, plain))))
 
     @contextmanager
+    def locked(self, folder: Path) -> Iterator[None]:
+        """Hold the right to change `folder`, waiting for any other command that has it. A thread may nest this."""
+        message = "Another command is changing the %s %s. Waiting for it to end."
+        with exclusive(folder, lambda: log.warning(message, self.kind, folder)) as outermost:
+            if outermost:
+                _clear_scratch(folder)
+            yield
+
+    @contextmanager
     def staging(self, folder: Path) -> Iterator[Path]:
         """An empty folder that takes the place of `folder` if the block ends well."""
         folder = folder.resolve()
-        self.check_replaceable(folder)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f".{folder.name}.partial-"))
-        try:
-            (scratch / "new").mkdir()
-            yield scratch / "new"
+        scratch = _scratch(folder)
+        with self.locked(folder):
             self.check_replaceable(folder)
-            if folder.exists():
-                folder.rename(scratch / "old")
-            (scratch / "new").rename(folder)
-        finally:
-            if (scratch / "old").exists() and not folder.exists():
-                (scratch / "old").rename(folder)
-            shutil.rmtree(scratch)
+            try:
+                (scratch / "new").mkdir(parents=True)
+                yield scratch / "new"
+                self.check_replaceable(folder)
+                if folder.exists():
+                    folder.rename(scratch / "old")
+                (scratch / "new").rename(folder)
+            finally:
+                _clear_scratch(folder)
 
     def check_replaceable(self, folder: Path) -> None:
         """Only an empty folder, or one of this kind with nothing added, may be overwritten."""

@@ -1,0 +1,92 @@
+"""A model or a bundle is changed by one command at a time, and is whole whenever it is read."""
+
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+from fobor import storage
+from fobor.storage import Store
+from tests.helpers import run_python
+
+STORE = Store("bundle", dict[str, int])
+WRITER = """
+import os, sys
+from pathlib import Path
+from fobor.storage import Store
+store, folder = Store("bundle", dict[str, int]), Path(sys.argv[1])
+"""
+
+
+def write(folder, number):
+    with STORE.staging(folder) as staged:
+        (staged / "weights").write_text(str(number))
+        STORE.seal(staged, {"number": number})
+    return folder
+
+
+def test_changes_take_turns_and_leave_no_file_behind(tmp_path):
+    folder = write(tmp_path / "bundle", 0)
+
+    def count():
+        for _ in range(5):
+            with STORE.locked(folder):
+                write(folder, STORE.read(folder)[0]["number"] + 1)
+
+    threads = [threading.Thread(target=count) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (STORE.read(folder)[0], os.listdir(tmp_path)) == ({"number": 15}, ["bundle"])
+
+
+def test_another_process_says_that_it_waits(tmp_path):
+    code = WRITER + "import threading; threading.Timer(1, os._exit, [7]).start()\nwith store.locked(folder): pass"
+    with STORE.locked(tmp_path / "bundle"):
+        waiter = run_python(code, tmp_path / "bundle")
+    assert (waiter.returncode, waiter.stderr.count("Another command is changing the bundle")) == (7, 1)
+
+
+@pytest.mark.parametrize("dies_before", ["old", "bundle"])
+def test_a_kill_during_the_swap_loses_nothing(tmp_path, dies_before):
+    folder = write(tmp_path / "bundle", 1)
+    code = f"""{WRITER}
+rename = Path.rename
+Path.rename = lambda path, target: os._exit(9) if target.name == "{dies_before}" else rename(path, target)
+with store.staging(folder) as staged:
+    store.seal(staged, {{"number": 2}})
+"""
+    assert run_python(code, folder).returncode == 9
+    assert STORE.read(folder)[0] == {"number": 1}
+    write(folder, 3)
+    assert os.listdir(tmp_path) == ["bundle"]
+
+
+def test_a_reader_overtaken_by_a_swap_reads_the_new_folder(tmp_path, monkeypatch):
+    folder, file_digest = write(tmp_path / "bundle", 1), storage.file_digest
+
+    def swap_first(path):
+        monkeypatch.undo()
+        write(folder, 2)
+        return file_digest(path)
+
+    monkeypatch.setattr(storage, "file_digest", swap_first)
+    assert STORE.read(folder)[0] == {"number": 2}
+
+
+def test_a_reader_between_the_renames_waits_for_the_new_folder(tmp_path, monkeypatch):
+    folder, rename, seen = write(tmp_path / "bundle", 1), Path.rename, []
+    reader = threading.Thread(target=lambda: seen.append(STORE.read(folder)[0]))
+
+    def read_in_the_gap(path, target):
+        rename(path, target)
+        if target.name == "old":
+            reader.start()
+            reader.join(0.3)
+
+    monkeypatch.setattr(Path, "rename", read_in_the_gap)
+    write(folder, 2)
+    reader.join()
+    assert seen == [{"number": 2}]
