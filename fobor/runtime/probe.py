@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from fobor import cache
 from fobor.errors import FoborError, check
-from fobor.runtime.bundle import BUNDLES, INPUT, PROBE, Bundle
+from fobor.runtime.bundle import BUNDLES, INPUT, PROBE, SERVED, Bundle
 from fobor.runtime.engines.base import Engine, Outputs
 from fobor.storage import digest
 
@@ -36,24 +36,37 @@ def disagreement(got: Outputs, expected: Outputs, tolerance: float) -> str | Non
     return None
 
 
+class Probe:
+    """A bundle's probe. An engine's pass is remembered for this bundle, device and batch size."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.files, self.tolerance = bundle.files, bundle.manifest.probe_tolerance
+        try:
+            self.expected = load_file(bundle.folder / PROBE)
+            self.pixels = self.expected.pop(INPUT)
+            side, count = bundle.manifest.preprocessing.side, len(self.expected["score"])
+            check(count > 0 and self.pixels.shape == (count, side, side, 3), "")
+            check(self.expected["probabilities"].shape == (count, len(bundle.manifest.classes)), "")
+        except (SafetensorError, KeyError, FoborError):
+            raise BUNDLES.damaged(bundle.folder, f"{PROBE} does not fit its manifest") from None
+
+    def verify(self, engine: Engine) -> None:
+        """Refuse an engine that gets the probe wrong."""
+        place = (platform.node(), platform.machine(), engine.name, str(engine.version), engine.device)
+        key = digest(self.files, *place, engine.batch_size if engine.gpu else None)
+        with suppress(FoborError):  # with no cache, the probe runs every time
+            if (cache.section("probes") / key).exists():
+                return
+        # A GPU runs a full batch on other kernels than a small one, and replays a size that it has seen before.
+        sizes = [1, 1, engine.batch_size] if engine.gpu else []
+        for turn, size in enumerate([len(self.pixels), *sizes]):
+            rows = (turn + np.arange(size)) % len(self.pixels)
+            expected = {name: self.expected[name][rows] for name in SERVED}
+            if fault := disagreement(engine.run(list(self.pixels[rows])), expected, self.tolerance):
+                raise FoborError(f"it fails this bundle's probe on {engine.device}: {fault}.")
+        with suppress(FoborError, OSError):
+            (cache.section("probes") / key).touch()
+
+
 def verify(bundle: Bundle, engine: Engine) -> None:
-    """Refuse an engine that gets the probe wrong. A pass is remembered for this bundle, engine and device."""
-    place = (platform.node(), platform.machine(), engine.name, str(engine.version), engine.device)
-    key = digest(bundle.files, *place)
-    with suppress(FoborError):  # with no cache, the probe runs every time
-        if (cache.section("probes") / key).exists():
-            return
-    try:
-        probe = load_file(bundle.folder / PROBE)
-        side, count = bundle.manifest.preprocessing.side, len(probe["score"])
-        check(probe[INPUT].shape == (count, side, side, 3), "")
-        check(probe["probabilities"].shape == (count, len(bundle.manifest.classes)), "")
-    except (SafetensorError, KeyError, FoborError):
-        raise BUNDLES.damaged(bundle.folder, f"{PROBE} does not fit its manifest") from None
-    if fault := disagreement(engine.run(list(probe[INPUT])), probe, bundle.manifest.probe_tolerance):
-        raise FoborError(
-            f"{engine.name} on {engine.device} fails this bundle's probe: {fault}. "
-            "Choose another --engine, or export with --precision fp32."
-        )
-    with suppress(FoborError, OSError):
-        (cache.section("probes") / key).touch()
+    Probe(bundle).verify(engine)

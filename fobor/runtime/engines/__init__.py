@@ -1,10 +1,12 @@
 """The table of engines, and the choice among them."""
 
+import gc
 import re
+from collections.abc import Callable
 
 from fobor.errors import FoborError, check, choose
 from fobor.progress import log
-from fobor.runtime.engines.base import Engine, EngineOptions, Graph
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, cause_of
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.openvino import OpenVinoEngine
 from fobor.runtime.engines.pytorch import PyTorchEngine
@@ -39,30 +41,62 @@ def parse_device(device: str) -> tuple[Gpu, ...]:
     return tuple(gpus()[index] for index in indices)
 
 
+def usable_engines() -> list[tuple[str, str]]:
+    """The name and the kind of device of each engine that this machine can run."""
+    return [(name, kind) for name, row in ENGINES.items() for kind in row.devices if not why_unavailable(row, kind)]
+
+
 def open_engines(graph: Graph, device: str, engine: str, options: EngineOptions) -> list[Engine]:
     """One engine for each device. What is asked for by name works or is an error; `auto` says what it passes over."""
-    size = options.batch_size
-    check(size is None or 1 <= size <= MAX_BATCH_SIZE, f"the batch size is {size}. Use 1 to {MAX_BATCH_SIZE}.")
-    check(options.threads is None or 1 <= options.threads <= 1024, f"threads is {options.threads}. Use 1 to 1024.")
-    preferred = sorted(ENGINES.values(), key=lambda row: (row is PyTorchEngine, not row.suits(graph)))
-    candidates = preferred if engine == "auto" else [choose(ENGINES, engine, "engine")]
-    chosen_gpus = parse_device(device)
-    kinds = ("cuda", "cpu") if device == "auto" else (device.partition(":")[0],)
-    pairs = [(candidate, kind) for kind in kinds for candidate in candidates if kind in candidate.devices]
-    reasons = [] if pairs else [f"{engine} does not run on {device}"]
-    for candidate, kind in pairs:
-        if reason := why_unavailable(candidate, kind):
-            reasons.append(f"{candidate.name} on {kind}: {reason}")
-            continue
-        try:
-            engines = [candidate(graph, gpu, options) for gpu in (chosen_gpus if kind == "cuda" else [None])]
-        except FoborError as error:
-            if engine != "auto":
-                raise
-            log.warning("Passing over %s on %s: %s", candidate.name, kind, error)
-            reasons.append(f"{candidate.name} on {kind}: {error}")
-            continue
-        if kind == "cpu" and chosen_gpus and engine == "auto":
-            log.warning("This machine has a GPU, but no engine for it works. `fobor info` says why.")
+    return Candidates(graph, device, engine).open_next(options)
+
+
+class Candidates:
+    """The engines that a choice of device and engine allows, best first. Each is tried once."""
+
+    def __init__(self, graph: Graph, device: str, engine: str) -> None:
+        self.graph, self.auto = graph, engine == "auto"
+        preferred = sorted(ENGINES.values(), key=lambda row: (row is PyTorchEngine, not row.suits(graph)))
+        rows = preferred if self.auto else [choose(ENGINES, engine, "engine")]
+        self._gpus = parse_device(device)
+        kinds = ("cuda", "cpu") if device == "auto" else (device.partition(":")[0],)
+        self._left = [(row, kind) for kind in kinds for row in rows if kind in row.devices]
+        self._reasons = [] if self._left else [f"{engine} does not run on {device}"]
+        self._current = ""
+
+    def open_next(self, options: EngineOptions, verify: Callable[[Engine], None] | None = None) -> list[Engine]:
+        """The next candidate that loads on each of its devices, and for which `verify` raises nothing."""
+        size, threads = options.batch_size, options.threads
+        check(size is None or 1 <= size <= MAX_BATCH_SIZE, f"the batch size is {size}. Use 1 to {MAX_BATCH_SIZE}.")
+        check(threads is None or 1 <= threads <= 1024, f"threads is {threads}. Use 1 to 1024.")
+        while self._left:
+            row, kind = self._left.pop(0)
+            self._current = f"{row.name} on {kind}"
+            try:
+                if reason := why_unavailable(row, kind):
+                    self._reasons.append(f"{self._current}: {reason}")
+                    continue
+                return self._open(row, kind, options, verify)
+            except Exception as error:  # native libraries raise every kind of error
+                self.give_up(error)
+            gc.collect()  # the next engine needs the memory that this one took
+        raise FoborError(f"no engine can run this bundle. {'; '.join(self._reasons)}.")
+
+    def give_up(self, error: Exception) -> None:
+        """The candidate that was opened last has failed. That ends the run if it was asked for by name."""
+        cause = cause_of(error)
+        if not self.auto:
+            raise FoborError(f"{self._current} failed: {cause}. Leave out --engine to use another.") from error
+        log.warning("Passing over %s: %s.", self._current, cause)
+        self._reasons.append(f"{self._current}: {cause}")
+
+    def _open(
+        self, row: type[Engine], kind: str, options: EngineOptions, verify: Callable[[Engine], None] | None
+    ) -> list[Engine]:
+        engines = [row(self.graph, gpu, options) for gpu in (self._gpus if kind == "cuda" else [None])]
+        if verify:
+            for engine in engines:
+                verify(engine)
+        if kind == "cpu" and self._gpus and self.auto:
+            log.warning("This machine has a GPU, but no engine for it works. `fobor info --check BUNDLE` says why.")
         return engines
-    raise FoborError(f"no engine can run this bundle. {'; '.join(reasons)}.")

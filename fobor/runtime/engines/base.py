@@ -25,6 +25,12 @@ def joined(batches: Iterable[Outputs]) -> Outputs:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def cause_of(error: Exception) -> str:
+    """Any library's error as a clause on one line."""
+    text = " ".join(str(error).split()).rstrip(".")
+    return text if isinstance(error, FoborError) else f"{type(error).__name__}: {text[:400]}"
+
+
 class OutOfMemoryError(FoborError):
     """The device can't hold this batch."""
 

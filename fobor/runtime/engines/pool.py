@@ -1,33 +1,124 @@
 """The engines of one graph, shared among the threads that have batches for them."""
 
-from collections.abc import Iterable, Iterator
-from queue import LifoQueue
+import gc
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
-from fobor.runtime.engines.base import Engine, Outputs
+from fobor.errors import FoborError
+from fobor.progress import log
+from fobor.runtime.bundle import Bundle
+from fobor.runtime.engines import Candidates
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs, cause_of
+from fobor.runtime.photos.loader import Loader
+from fobor.runtime.probe import Probe
 from fobor.runtime.streams import batched, threaded_map
+
+T = TypeVar("T")
 
 
 class EnginePool:
     """All the lanes of some engines. A batch goes to whichever is free, which shares a run among GPUs."""
 
     def __init__(self, engines: list[Engine]) -> None:
+        self.engines = engines
         self.count = sum(engine.lanes for engine in engines)
         self.batch_size = max(engine.batch_size for engine in engines)
-        self._free: LifoQueue[Engine] = LifoQueue()
-        for lane in range(max(engine.lanes for engine in engines)):
-            for engine in engines:
-                if lane < engine.lanes:
-                    self._free.put(engine)
+        self._free = [engine for lane in range(self.count) for engine in engines if lane < engine.lanes]
+        self._freed = threading.Condition()
 
-    def run(self, photos: list[np.ndarray]) -> Outputs:
-        engine = self._free.get()
+    def run(self, photos: Sequence[np.ndarray]) -> Outputs:
+        with self._freed:
+            self._freed.wait_for(lambda: self._free)
+            engine = self._free.pop()
         try:
             return engine.run(photos)
         finally:
-            self._free.put(engine)
+            with self._freed:
+                self._free.append(engine)
+                self._freed.notify_all()
 
     def map(self, photos: Iterable[np.ndarray]) -> Iterator[Outputs]:
         """The outputs of each batch, in order."""
         return threaded_map(self.run, batched(photos, self.batch_size), self.count, self.count + 1)
+
+
+class ServingPool:
+    """The engines that serve a bundle, once they have passed its probe, with `loader` set up to feed them.
+
+    If an engine that `auto` chose fails later, the next takes over and runs the batch again. So `engines`, `count`
+    and `batch_size` can change.
+    """
+
+    def __init__(self, bundle: Bundle, device: str, engine: str, options: EngineOptions, loader: Loader) -> None:
+        self._candidates, self._probe = Candidates(Graph.of(bundle), device, engine), Probe(bundle)
+        self._options, self._loader = options, loader
+        self._changing = threading.Lock()
+        self._generation, self._failure = 0, ""
+        self._pool: EnginePool | None = self._open(options)
+        target = "gpu" if self.engines[0].gpu else "cpu"
+        if bundle.manifest.target != target:
+            log.info(
+                "This bundle was made for a %s. One exported with --target %s is faster here.",
+                bundle.manifest.target,
+                target,
+            )
+
+    @property
+    def engines(self) -> list[Engine]:
+        return self._current()[1].engines
+
+    @property
+    def count(self) -> int:
+        return self._current()[1].count
+
+    @property
+    def batch_size(self) -> int:
+        return self._current()[1].batch_size
+
+    def run(self, photos: Sequence[np.ndarray]) -> Outputs:
+        return self._with_fallback(lambda pool: pool.run(photos))
+
+    def warm_up(self) -> None:
+        self._with_fallback(lambda pool: [engine.warm_up() for engine in pool.engines])
+
+    def _open(self, options: EngineOptions) -> EnginePool:
+        engines = self._candidates.open_next(options, self._probe.verify)
+        if self._options.throughput and engines[0].name == "pytorch":
+            self._loader.use_gpus([each.gpu.index for each in engines if each.gpu])
+        return EnginePool(engines)
+
+    def _current(self) -> tuple[int, EnginePool]:
+        with self._changing:
+            if self._pool is None:
+                raise FoborError(self._failure)
+            return self._generation, self._pool
+
+    def _with_fallback(self, work: Callable[[EnginePool], T]) -> T:
+        while True:
+            generation, pool = self._current()
+            try:
+                return work(pool)
+            except Exception as error:  # native libraries raise every kind of error
+                if not self._candidates.auto:
+                    self._candidates.give_up(error)
+                failure = FoborError(cause_of(error))  # which has no traceback to keep the failed engine alive
+            del pool
+            self._replace(generation, failure)
+
+    def _replace(self, generation: int, failure: FoborError) -> None:
+        """Several threads may see one engine fail, and the first of them replaces it."""
+        with self._changing:
+            if generation != self._generation:
+                return
+            self._candidates.give_up(failure)
+            self._generation, self._pool, self._failure = generation + 1, None, str(failure)
+            gc.collect()
+            try:
+                # The run keeps the threads that it has, which may be too few to fill an engine's one-core lanes.
+                self._pool = self._open(replace(self._options, throughput=False))
+            except FoborError as error:
+                self._failure = str(error)
