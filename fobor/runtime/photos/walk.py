@@ -69,10 +69,7 @@ class Walk:
             if os.path.isdir(path):
                 yield from self._tree(path, folders, named)
                 continue
-            folder, name = os.path.split(path)
-            place = (os.path.realpath(folder), name)
-            if place not in named and not (place[0] in folders and _is_photo(folder, name)):
-                named.add(place)
+            if _is_new(path, folders, named):
                 yield path
 
     def _tree(self, root: str, folders: set[str], named: set[tuple[str, str]]) -> Iterator[str]:
@@ -85,10 +82,13 @@ class Walk:
             folders.add(real)
             files: list[str] = []
             children: list[str] = []
+            links: set[str] = set()
             try:
                 with os.scandir(folder) as entries:
                     for entry in entries:
-                        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                        if entry.is_symlink():
+                            links.add(entry.name)
+                        is_folder = os.path.isdir(entry) if entry.name in links else entry.is_dir()
                         (children if is_folder else files).append(entry.name)
             except OSError:
                 yield folder
@@ -97,10 +97,11 @@ class Walk:
             for name in files:
                 if (real, name) in named:
                     continue
-                if _is_photo(folder, name):
-                    yield os.path.join(folder, name)
-                else:
+                path = os.path.join(folder, name)
+                if not _is_photo(folder, name):
                     self.skipped["hidden" if name.startswith(".") else Path(name).suffix.lower() or "no suffix"] += 1
+                elif name not in links or not os.path.exists(path) or _is_new(path, folders, named):
+                    yield path
             for name in sorted(children, reverse=True):
                 child = os.path.join(folder, name)
                 if is_passed_over(child):
@@ -111,6 +112,17 @@ class Walk:
     def describe_skipped(self) -> str:
         """Such as "3 .pdf, 1 hidden"."""
         return ", ".join(f"{count} {kind}" for kind, count in self.skipped.most_common(6))
+
+
+def _is_new(path: str, folders: set[str], named: set[tuple[str, str]]) -> bool:
+    """Whether the file that a path or a link leads to is neither in a walked folder nor `named`, which it joins."""
+    folder, name = os.path.split(path)
+    leads_on = os.path.islink(path) and os.path.exists(path)
+    place = os.path.split(os.path.realpath(path)) if leads_on else (os.path.realpath(folder), name)
+    if place in named or (place[0] in folders and _is_photo(*place)):
+        return False
+    named.add(place)
+    return True
 
 
 def is_photo_name(path: str) -> bool:
@@ -127,15 +139,20 @@ def _is_photo(folder: str, name: str) -> bool:
     return not (suffix[1:].isalnum() and not suffix[1:].isdigit()) and looks_like_photo(os.path.join(folder, name))
 
 
-def read_lines(path: PathLike) -> list[str]:
-    """The lines of a text file that a user wrote, less the empty ones."""
+def read_text(path: PathLike) -> str:
+    """A text file that a user wrote."""
     check(os.stat(path).st_size <= MAX_TEXT_BYTES, f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB. Split it.")
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         check("\0" not in text, "")
     except (UnicodeDecodeError, FoborError):
         raise FoborError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return [line.strip() for line in text.split("\n") if line.strip()]
+    return text
+
+
+def read_lines(path: PathLike) -> list[str]:
+    """The lines of a text file that a user wrote, less the empty ones."""
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
 def locate(line: str, folder: PathLike) -> str | None:

@@ -29,3 +29,14 @@ def test_path_lists_as_people_save_them(text, tmp_path):
     (expected,) = write_photos(tmp_path / "my pics", 0, [0])
     (tmp_path / "list.txt").write_bytes(text.encode())
     assert read_path_list(tmp_path / "list.txt") == [str(expected)]
+
+
+def test_a_link_to_a_photo_is_not_a_second_photo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("in", "in/later", "outside"):
+        write_photos(tmp_path / folder, 0, [5])
+    links = {"0.png": "005.png", "latest.png": "005.png", "a.png": "../outside/005.png", "b.png": "a.png"}
+    for name, target in (links | {"c.png": "later/005.png", "dead.png": "gone.png"}).items():
+        os.symlink(target, tmp_path / "in" / name)
+    assert list(Walk(["in", "outside", "in/b.png"])) == ["in/005.png", "in/a.png", "in/c.png", "in/dead.png"]
+    assert list(Walk(["in/latest.png", "in/005.png"])) == ["in/latest.png"]
