@@ -1,26 +1,26 @@
-"""The user's class folders: which classes, which files, and what the classes are called."""
+"""The user's training photos: which classes, which files, and what the classes are called."""
 
 import csv
 import os
 import random
 import re
-import unicodedata
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from fobor.errors import FoborError, check
 from fobor.progress import log
-from fobor.runtime.photos.walk import Walk, is_passed_over, read_lines
+from fobor.runtime.photos.walk import Walk, is_photo_name, read_lines
 from fobor.storage import PathLike
+from fobor.toolkit.layouts import Classes, Layout, NoClassesError, find_layout, find_splits, unwrapped
+from fobor.toolkit.naming import is_unknown, same_name
 from fobor.toolkit.prompts import words_of
 
-TRAIN_NAMES = {"train", "training"}
-VAL_NAMES = {"val", "valid", "validation"}
-OTHER_SPLITS = {"test", "testing", "eval"}
 COLUMN_MARKS = (",", ";", "|")
 MAX_CLASSES = 25_000
+CLASSES_SHOWN = 50
 
 
 @dataclass(frozen=True)
@@ -35,88 +35,105 @@ class Listed:
 
 @dataclass(frozen=True)
 class Dataset:
+    """`photos` are known ones. `unknown` are examples of unknowns, from a folder or a label of that name."""
+
     root: Path
     classes: tuple[str, ...]
     photos: list[Listed]
-
-
-def subfolders(root: Path) -> list[Path]:
-    check(root.is_dir(), f"{root} is not a folder. Give one that holds a folder of photos for each class.")
-    return sorted(path for path in root.iterdir() if path.is_dir() and not is_passed_over(str(path)))
-
-
-def class_name(folder: Path) -> str:
-    """The folder's name, as text that can be stored: bytes that are not UTF-8 are spelled out."""
-    return os.fsencode(folder.name).decode(errors="backslashreplace")
-
-
-def same_name(name: str) -> str:
-    """macOS and other systems spell one accented name in two ways."""
-    return unicodedata.normalize("NFC", name)
+    unknown: list[Listed] = field(default_factory=list)
 
 
 def read_classes(data: PathLike, val: PathLike | None, shots: int | None, seed: int) -> Dataset:
-    """A folder a class, or train/ and val/ folders that each hold those. `shots` samples that many photos a class."""
-    root, val_root = _splits(Path(data), Path(val) if val else None)
-    folders = subfolders(root)
-    check(
-        bool(folders),
-        f"{root} has no class folders. Put the photos of each class in a folder of its own, such as {root / 'bolts'}.",
-    )
-    check(len(folders) <= MAX_CLASSES, f"{root} has {len(folders)} class folders, and the limit is {MAX_CLASSES}.")
+    """The classes of a data set in any layout that `find_layout` knows. `shots` samples that many photos a class."""
+    layout = find_layout(Path(data))
+    root, classes = layout.root, tuple(sorted(name for name in layout.train if not is_unknown(name)))
+    check(bool(classes), f'{root} holds only photos called "unknown". Add those of the classes to know.')
+    check(len(classes) <= MAX_CLASSES, f"{root} has {len(classes)} classes, and the limit is {MAX_CLASSES}.")
     photos = []
-    for label, folder in enumerate(folders):
-        photos += _sample(_list(root, folder, label), shots, seed)
-    if loose := sum(not path.is_dir() and not path.name.startswith(".") for path in root.iterdir()):
-        log.info("Left out %d files that lie in %s itself, outside the class folders.", loose, root)
-    classes = tuple(class_name(folder) for folder in folders)
-    if val_root:
-        labels = {same_name(name): label for label, name in enumerate(classes)}
-        for folder in subfolders(val_root):
-            name = same_name(class_name(folder))
-            check(name in labels, f"{folder} is not one of the training classes. Validation photos must all be known.")
-            photos += _list(val_root, folder, labels[name], val=True)
-        check(any(photo.val for photo in photos), f"{val_root} has no class folders. Lay it out as {root} is.")
-    return Dataset(root, classes, photos)
+    for label, name in enumerate(classes):
+        photos += _sample(_list(root, layout.train[name], label, required=True), shots, seed)
+    loose = [path for path in root.glob("[!.]*") if is_photo_name(path.name)]
+    if loose and layout.train[classes[0]][0].is_dir():
+        log.info("Left out %d photos that lie in %s itself, outside the class folders.", len(loose), root)
+    unknown = [photo for name, paths in layout.train.items() if is_unknown(name) for photo in _list(root, paths, -1)]
+
+    labels = {same_name(name): label for label, name in enumerate(classes)}
+    val_root, held_out = _validation(layout, Path(val) if val else None, labels)
+    for name, paths in held_out.items():
+        listed = _list(val_root, paths, labels.get(same_name(name), -1), val=True)
+        check(
+            not listed or is_unknown(name) or same_name(name) in labels,
+            f'"{name}" in {val_root} is not one of the training classes. Put examples of unknowns under "unknown".',
+        )
+        (unknown if is_unknown(name) else photos).extend(listed)
+    check(
+        not val or any(photo.val for photo in photos), f"{val} has no photo of these classes. Lay it out as {root} is."
+    )
+    dataset = Dataset(root, classes, photos, unknown)
+    log.info("%s", _describe(dataset, val_root))
+    return dataset
+
+
+def _validation(layout: Layout, asked: Path | None, labels: dict[str, int]) -> tuple[Path, Classes]:
+    if source := asked or layout.val_source:
+        try:
+            found = find_layout(source, labels)
+            return found.root, found.train
+        except NoClassesError:
+            if asked:
+                raise
+            log.warning("Left out %s: its photos have no classes.", source)
+    return layout.root, layout.val
+
+
+def _describe(dataset: Dataset, val_root: Path) -> str:
+    counts, classes = Counter(photo.label for photo in dataset.photos if not photo.val), dataset.classes
+    shown = [f"{name} ({counts[label]})" for label, name in enumerate(classes[:CLASSES_SHOWN])]
+    more = [f"and {len(classes) - CLASSES_SHOWN} more"] * (len(classes) > CLASSES_SHOWN)
+    lines = [f"Classes in {dataset.root}, with their photos: {', '.join(shown + more)}."]
+    if held_out := len(dataset.photos) - counts.total():
+        lines.append(f"{held_out} validation photos in {val_root} are for the threshold.")
+    if dataset.unknown:
+        lines.append(f"{len(dataset.unknown)} photos are examples of unknowns.")
+    return " ".join(lines)
 
 
 def read_unlabelled(data: PathLike, val: PathLike | None, shots: int | None, seed: int) -> Dataset:
     """Known photos for a classifier, in any layout. `shots` samples that many from each folder."""
-    root, val_root = _splits(Path(data), Path(val) if val else None)
+    root, found_val = find_splits(unwrapped(Path(data))) or (Path(data), None)
+    val_root = Path(val) if val else found_val
+    if root != Path(data):
+        log.info("%s holds splits: training on %s.", data, root)
     by_folder: dict[str, list[Listed]] = {}
-    for photo in _list(root, root, -1):
-        by_folder.setdefault(os.path.dirname(photo.name), []).append(photo)
-    photos = [photo for listed in by_folder.values() for photo in _sample(listed, shots, seed)]
-    return Dataset(root, (), photos + (_list(val_root, val_root, -1, val=True) if val_root else []))
+    unknown = []
+    for photo in _list(root, [root], -1, required=True) + (
+        _list(val_root, [val_root], -1, True, bool(val)) if val_root else []
+    ):
+        if any(map(is_unknown, Path(photo.name).parent.parts)):
+            unknown.append(photo)
+        else:
+            by_folder.setdefault(os.path.dirname(photo.path), []).append(photo)
+    photos = [
+        photo for listed in by_folder.values() for photo in _sample(listed, None if listed[0].val else shots, seed)
+    ]
+    check(any(not photo.val for photo in photos), f'{root} holds only photos called "unknown". Add known ones.')
+    return Dataset(root, (), photos, unknown)
 
 
-def _splits(root: Path, val: Path | None) -> tuple[Path, Path | None]:
-    folders = {folder.name.lower(): folder for folder in subfolders(root)}
-    train = [folder for name, folder in folders.items() if name in TRAIN_NAMES]
-    vals = [folder for name, folder in folders.items() if name in VAL_NAMES]
-    has_other_split = bool(vals or OTHER_SPLITS & set(folders))
-    # A lone folder of photos called "train" is a class, beside "bus" and "tram".
-    if not train or not (has_other_split or (len(folders) == 1 and subfolders(train[0]))):
-        return root, val
-    val = val or next(iter(vals), None)
-    log.info("%s holds splits: training on %s%s.", root, train[0], f", with {val} for the threshold" if val else "")
-    return train[0], val
-
-
-def _list(root: Path, folder: Path, label: int, val: bool = False) -> list[Listed]:
-    walk = Walk([folder])
+def _list(root: Path, paths: list[Path], label: int, val: bool = False, required: bool = False) -> list[Listed]:
+    walk = Walk(paths)
     photos = [Listed(path, os.path.relpath(path, root), label, val) for path in walk]
-    if not photos:
-        raise no_photo(folder, walk.describe_skipped() or "it is empty")
+    if required and not photos:
+        raise no_photo(paths[0], walk.describe_skipped() or "it is empty")
     if walk.skipped:
-        log.info("Skipped in %s, as not photos: %s.", folder, walk.describe_skipped())
+        log.info("Skipped in %s, as not photos: %s.", paths[0], walk.describe_skipped())
     return photos
 
 
 def no_photo(folder: Path, detail: str) -> FoborError:
+    remedy = f"files to {folder}, or remove the folder" if folder.is_dir() else "files of it, or remove the class"
     return FoborError(
-        f'class "{folder.name}" has no readable photo ({detail}). '
-        f"Add JPEG, PNG, WebP, TIFF or HEIC files to {folder}, or remove the folder."
+        f'class "{folder.name}" has no readable photo ({detail}). Add JPEG, PNG, WebP, TIFF or HEIC {remedy}.'
     )
 
 

@@ -1,0 +1,68 @@
+"""What the names in a data set say: a split, a mere container, one session of photos, or a class."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+UNKNOWN = "unknown"
+SPLITS = {
+    "train": "train training trn",
+    "val": "val valid validation validate dev",
+    "test": "test testing eval evaluation pred predict prediction holdout",
+}
+_SPLIT_OF = {word + end: split for split, words in SPLITS.items() for word in words.split() for end in ("", "set")}
+_CONTAINER = r"(jpeg)?(images?|imgs?)|photos?|pictures?|pics|files|frames|data|datasets?|sets?|archive|raw|jpe?g|png"
+_NUMBERED = r"batch|cam|camera|day|fold|lot|part|run|session|shard|shift|site|take|week"
+_ANNOTATIONS = r"annotations?|labels?|masks?|ground truths?|groundtruth|gt|segmentations?|trimaps|meta|metadata"
+
+
+def class_name(folder: Path) -> str:
+    """The folder's name, as text that can be stored: bytes that are not UTF-8 are spelled out."""
+    return os.fsencode(folder.name).decode(errors="backslashreplace")
+
+
+def same_name(name: str) -> str:
+    """macOS and other systems spell one accented name in two ways."""
+    return unicodedata.normalize("NFC", name)
+
+
+def words_in(name: str) -> list[str]:
+    """The words and numbers of a name: "segTrain_2017" gives seg, train and 2017."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_of(name: str) -> str | None:
+    """Which of train, val and test a name mentions. "test_tube" does too, so callers look for more evidence."""
+    return next((_SPLIT_OF[word] for word in words_in(name) if word in _SPLIT_OF), None)
+
+
+def beside_split(name: str) -> list[str]:
+    """What a name says besides its split, numbers and containers: "seg" for "seg_train", nothing for "val2017"."""
+    return [w for w in words_in(name) if not (w in _SPLIT_OF or w.isdigit() or re.fullmatch(_CONTAINER, w))]
+
+
+def plain_split(name: str) -> str | None:
+    """The split that a name stands for, if it says nothing else."""
+    return None if beside_split(name) else split_of(name)
+
+
+def is_unknown(name: str) -> bool:
+    return name.strip().lower() == UNKNOWN
+
+
+def is_container(name: str) -> bool:
+    """Such as "images" or "images_part_2"."""
+    words = [word for word in words_in(name) if not word.isdigit() and word not in ("part", "all")]
+    return bool(words) and all(re.fullmatch(_CONTAINER, word) for word in words)
+
+
+def is_session(name: str) -> bool:
+    """Such as "2024-05-01", "day 2" or a camera's "100CANON"."""
+    dated = r"(19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(\D.*)?|[1-9]\d\d[A-Z_]{5}|DCIM"
+    return bool(re.fullmatch(dated, name) or re.fullmatch(rf"({_NUMBERED}) (\d+|[a-z])", " ".join(words_in(name))))
+
+
+def is_annotation(name: str) -> bool:
+    """Such as "masks" or "train_labels". Those can be pictures too."""
+    return bool(re.fullmatch(_ANNOTATIONS, " ".join(beside_split(name))))
