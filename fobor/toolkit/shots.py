@@ -9,12 +9,31 @@ import numpy as np
 from fobor.calib.folds import assign_folds, find_bursts
 from fobor.errors import FoborError
 from fobor.progress import log, progress
+from fobor.runtime.photos.decode import extent
+from fobor.runtime.photos.depth import Extent, settle
 from fobor.runtime.photos.jobs import reduced_copy
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
 from fobor.toolkit.dataset import Dataset, Listed, no_photo
 from fobor.toolkit.model import Shot
+
+
+def with_levels(preprocessing: Preprocessing, dataset: Dataset, pool: DecodePool) -> Preprocessing:
+    """With black and white settled for photos of more than 8 bits."""
+    found = zip(dataset.photos, pool.map(extent, (photo.path for photo in dataset.photos)), strict=True)
+    extents = {photo.path: each for photo, each in found if isinstance(each, Extent)}
+    levels = settle(list(extents.values()))
+    if levels:
+        log.info("In photos of more than 8 bits, %g is black and %g is white.", *levels)
+        dark = [path for path, each in extents.items() if not each.evident and 0 < each.high < levels[1] / 16]
+        if dark:
+            log.warning(
+                "%d photos, such as %s, are nearly black in that range. Is one camera's depth lower?",
+                len(dark),
+                dark[0],
+            )
+    return replace(preprocessing, levels=levels)
 
 
 def collect(
@@ -35,7 +54,10 @@ def collect(
         elif twin.label != photo.label:
             raise FoborError(f"{twin.path} and {photo.path} are the same photo, in two classes. Remove one.")
         else:
-            log.warning("Left out %s: it is the same photo as %s.", photo.path, twin.path)
+            # A copy's name is the original's with something added, as in "000 (copy).jpg" or "Copy of 000.jpg".
+            original, extra = sorted((twin, photo), key=lambda each: (each.val, len(each.name)))
+            first[copy.key] = original
+            log.warning("Left out %s: it is the same photo as %s.", extra.path, original.path)
 
     photos = list(first.values())
     for label in set(failures) - {photo.label for photo in photos if not photo.val}:

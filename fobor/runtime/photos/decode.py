@@ -2,48 +2,110 @@
 
 import io
 import os
+import re
 import stat
+import struct
+import sys
 from contextlib import suppress
-from functools import cache, lru_cache
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any, TypeAlias
 
 import filetype
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from fobor.errors import FoborError, check
+from fobor.runtime.photos import repair
+from fobor.runtime.photos.colour import to_srgb
+from fobor.runtime.photos.depth import SENSOR_WHITES, SIXTEEN_BITS, Extent, Levels, eight_bits, extent_of, is_unit_float
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image | np.ndarray"
+Encoded: TypeAlias = "str | os.PathLike[str] | bytes"
+Source: TypeAlias = "Encoded | bytearray | IO[bytes] | Image.Image | np.ndarray | Stored"
 
 MAX_PIXELS = 250_000_000
 # Pillow's other formats include EPS, which it reads by running Ghostscript.
 COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
-RARER_FORMATS = ("WEBP", "TIFF", "AVIF", "JPEG2000", "HEIF")
+RARER_FORMATS = ("WEBP", "TIFF", "AVIF", "JPEG2000")
+# The second only decodes, and so holds no GPL code.
+HEIF_PACKAGES = ("pillow_heif", "pi_heif")
 # A JPEG is decoded at no less than this multiple of the size wanted, which leaves the resize room to antialias.
 DRAFT_HEADROOM = 1.5
-SRGB = ImageCms.createProfile("sRGB")
+# What makes a picture upright, for each EXIF orientation.
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+Tag = ExifTags.Base
 
 
-def decode(source: Source, side: float) -> Image.Image:
-    """An RGB image. A large JPEG comes out reduced, but with at least `side` pixels on its short edge."""
-    if isinstance(source, np.ndarray):
-        return _to_srgb(_from_array(source))
-    if isinstance(source, Image.Image):
-        return _to_srgb(ImageOps.exif_transpose(source))
-    check(
-        isinstance(source, str | bytes | os.PathLike),
-        f"a {type(source).__name__} is not a photo. Pass a path, bytes, a PIL image or an array.",
-    )
-    with _open(source) as image:
-        width, height = image.size
-        check(
-            width * height <= MAX_PIXELS,
-            f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels. Shrink the photo.",
+@dataclass(frozen=True)
+class Stored:
+    """Pixels as a file stores them, with what it says of them. Those of more than 8 bits are an array."""
+
+    pixels: Image.Image | np.ndarray
+    info: dict[Any, Any] = field(default_factory=dict)
+    orientation: int = 1
+    white: int | None = None
+    inverted: bool = False
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "Stored":
+        if not image.mode.startswith(("I", "F")):
+            image.load()
+            return cls(image, dict(image.info), orientation(image))
+        white, tags = _stated_white(image), getattr(image, "tag_v2", {})
+        values = np.asarray(image)
+        # Pillow inverts a TIFF whose zero is white only up to 8 bits.
+        inverted = tags.get(Tag.PhotometricInterpretation) == 0
+        return cls(
+            values, dict(image.info), orientation(image), white if white and values.max() < white else None, inverted
         )
-        scale = DRAFT_HEADROOM * side / min(width, height)
-        image.draft(None, (max(1, int(width * scale)), max(1, int(height * scale))))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_srgb(image)
+
+
+def decode(source: Source, side: float, levels: Levels = SIXTEEN_BITS) -> Image.Image:
+    """An RGB image. A large JPEG comes out reduced, but with at least `side` pixels on its short edge."""
+    stored = _stored(source, side, levels)
+    image = stored.pixels if isinstance(stored.pixels, Image.Image) else _shallow(stored.pixels, stored, levels)
+    if stored.orientation in UPRIGHT:
+        image = image.transpose(UPRIGHT[stored.orientation])
+    return to_srgb(image, stored.info)
+
+
+def extent(source: Encoded) -> Extent | None:
+    """Of a photo's deep pixels. None, from the header alone, for a photo of 8 bits."""
+    with _open(source) as image:
+        if not (image.mode.startswith(("I", "F")) or _low_byte_tiles(image)):
+            return None
+    stored = _stored(source, 1, None)
+    values = np.asarray(stored.pixels)
+    if is_unit_float(values) or not np.isfinite(values).all():
+        return None
+    return extent_of(values[..., :3] if values.ndim == 3 else values, bool(stored.white))
+
+
+def draft(image: Image.Image, side: float) -> int:
+    """Have a JPEG decoded at the least scale that leaves headroom over `side`. Returns the reduction: 1, 2, 4 or 8."""
+    width, height = image.size
+    scale = DRAFT_HEADROOM * side / min(width, height)
+    drafted = image.draft(None, (max(1, int(width * scale)), max(1, int(height * scale))))
+    return round(width / drafted[1][2]) if drafted else 1
+
+
+def orientation(image: Image.Image) -> int:
+    """EXIF's 1 to 8. Viewers ignore metadata that they can't read."""
+    try:
+        value = image.getexif().get(Tag.Orientation)
+        return int(value) if value in UPRIGHT else 1
+    except Exception:  # Pillow raises every kind of error on damaged EXIF and XMP
+        return 1
 
 
 def looks_like_photo(path: str) -> bool:
@@ -51,90 +113,167 @@ def looks_like_photo(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK) and filetype.is_image(path)
 
 
-def _open(source: "str | os.PathLike[str] | bytes") -> Image.Image:
+def _stored(source: Source, side: float, levels: Levels) -> Stored:
+    if isinstance(source, Stored):
+        return source
+    if isinstance(source, np.ndarray):
+        return Stored(_checked(source, levels))
+    if isinstance(source, Image.Image):
+        return Stored.of(source)
+    if not isinstance(source, str | bytes | os.PathLike):
+        raise FoborError(f"a {type(source).__name__} is not a photo. Pass a path, bytes, a PIL image or an array.")
+    try:
+        return _read(source, side, levels)
+    except (OSError, ValueError, SyntaxError, TypeError, struct.error, _NotAPhotoError):
+        with suppress(Exception):  # the first error is the one to report
+            return _read_repaired(source if isinstance(source, bytes) else _start_checked(source), side, levels)
+        raise
+
+
+def _read(source: Encoded, side: float, levels: Levels, info: dict[str, Any] | None = None) -> Stored:
+    with _open(source) as image:
+        image.info.update(info or {})
+        if image.format == "TIFF":
+            _keep_only_orientation(image)
+        elif image.format == "AVIF":
+            image.info["nclx_profile"] = _colour_codes(source)
+        draft(image, side)
+        low_tiles = levels != SIXTEEN_BITS and _low_byte_tiles(image)
+        white = _stated_white(image) if low_tiles else None
+        stored = Stored.of(image)
+    if not low_tiles:
+        return stored
+    with _open(source) as image:
+        if image.format == "TIFF":
+            _keep_only_orientation(image)
+        image.tile = low_tiles
+        values = np.asarray(stored.pixels).astype(np.uint16) << 8 | np.asarray(image)
+    return replace(stored, pixels=values, white=white if white and values.max() < white else None)
+
+
+def _start_checked(path: "str | os.PathLike[str]") -> bytes:
+    """A file's bytes, if it is a JPEG or a PNG. Another kind could be a video of any size."""
+    check(os.path.isfile(path) and filetype.guess_extension(path) in ("jpg", "png", "apng"), "no repair is known")
+    return Path(path).read_bytes()
+
+
+def _read_repaired(data: bytes, side: float, levels: Levels) -> Stored:
+    bare, info = repair.without_metadata(data)
+    try:
+        return _read(bare, side, levels, info)
+    except OSError:
+        return _read(repair.with_end_mark(bare), side, levels, info)
+
+
+class _NotAPhotoError(FoborError):
+    """No decoder takes the file's header."""
+
+
+def _open(source: Encoded) -> ImageFile.ImageFile:
     if not isinstance(source, bytes):
         status = os.stat(source)
         check(stat.S_ISREG(status.st_mode), "not a regular file")
         check(status.st_size > 0, "the file is empty")
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    image = _identify(io.BytesIO(source) if isinstance(source, bytes) else source)
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        limit = f"{MAX_PIXELS // 10**6} megapixels"
+        raise FoborError(f"{image.width}x{image.height} is over the limit of {limit}. Shrink the photo.")
+    return image
+
+
+def _identify(file: Any) -> ImageFile.ImageFile:
     with suppress(UnidentifiedImageError):
         return Image.open(file, formats=COMMON_FORMATS)
-    _register_heif()
+    formats = _rarer_formats()
     try:
-        return Image.open(file, formats=RARER_FORMATS)
+        return Image.open(file, formats=formats)
     except UnidentifiedImageError:
-        raise FoborError(
-            "not a JPEG, PNG, WebP, AVIF, HEIC, BMP, GIF or TIFF photo, or its header is damaged"
+        hint = "" if "HEIF" in formats else ". HEIC needs: pip install pillow-heif"
+        raise _NotAPhotoError(
+            f"not a JPEG, PNG, WebP, AVIF, HEIC, BMP, GIF or TIFF photo, or its header is damaged{hint}"
         ) from None
 
 
 @cache
-def _register_heif() -> None:
-    import pillow_heif
+def _rarer_formats() -> tuple[str, ...]:
+    from PIL.TiffImagePlugin import MM, OPEN_INFO
 
-    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    # Pillow lists these deep greys only in little-endian order.
+    OPEN_INFO.setdefault((MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
+    OPEN_INFO.setdefault((MM, 1, (1,), 1, (12,), ()), ("I;16", "I;12"))
+    for package in HEIF_PACKAGES:
+        with suppress(ImportError):
+            import_module(package).register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+            return (*RARER_FORMATS, "HEIF")
+    return RARER_FORMATS
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _keep_only_orientation(tiff: Image.Image) -> None:
+    """Pillow turns a TIFF upright as it loads it, and would fail then on any damaged EXIF or XMP."""
+    exif = Image.Exif()
+    exif[Tag.Orientation] = orientation(tiff)
+    tiff.info.pop("xmp", None)
+    tiff.getexif = lambda: exif  # type: ignore[method-assign]
+
+
+def _colour_codes(avif: Encoded) -> dict[str, int] | None:
+    """Pillow does not pass on an AVIF's nclx box, which lies near the start of the file."""
+    with io.BytesIO(avif) if isinstance(avif, bytes) else open(avif, "rb") as file:
+        box = re.search(rb"colrnclx\0(.)\0(.)", file.read(4096), re.DOTALL)
+    return {"color_primaries": box[1][0], "transfer_characteristics": box[2][0]} if box else None
+
+
+def _stated_white(image: Image.Image) -> int | None:
+    """The first value past white, where a file of deep pixels says what that is."""
+    if image.format == "PPM" and any(tile[0] == "ppm" for tile in getattr(image, "tile", ())):
+        return 2**16  # its header gave a lower top value, which Pillow scales up
+    tags = getattr(image, "tag_v2", {})
+    with suppress(TypeError):
+        whites = [2 ** max(tags.get(Tag.BitsPerSample, (16,))), max(tags.get(Tag.MaxSampleValue, (0,))) + 1]
+        return next((white for white in whites if white in SENSOR_WHITES[1:-1]), None)
+    return None
+
+
+def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
+    """Of 16-bit colour, Pillow keeps the high bytes. Reading it in the other byte order gives the low ones."""
+    other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+    tiles = []
+    for tile in image.tile:
+        mode, *rest = tile.args if isinstance(tile.args, tuple) and tile.args else (tile.args,)
+        if not (isinstance(mode, str) and re.fullmatch("RGB[AX]?;16[BLN]", mode)):
+            return []
+        swapped = mode[:-1] + other[mode[-1]]
+        tiles.append(tile._replace(args=(swapped, *rest) if rest else swapped))
+    return tiles
+
+
+def _checked(array: np.ndarray, levels: Levels) -> Image.Image | np.ndarray:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     shaped = array.size > 0 and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4)))
+    # Signed and floating values have a meaning only where training has met such frames.
+    kinds = "u" if levels in (None, SIXTEEN_BITS) else "uif"
     check(
-        shaped and array.dtype in (np.uint8, np.uint16),
+        shaped and array.dtype.kind in kinds,
         f"an array of {array.dtype} with shape {array.shape} is not a photo. "
         "Pass uint8 or uint16, as [height, width], [height, width, RGB] or [height, width, RGBA].",
     )
-    return Image.fromarray(array if array.dtype == np.uint8 else _eight_bits(array))
+    return Image.fromarray(array) if array.dtype == np.uint8 else array
 
 
-def _eight_bits(values: np.ndarray) -> np.ndarray:
-    """The high byte of 16-bit values, which is what Pillow keeps of 16-bit colour."""
-    return (values >> 8).astype(np.uint8)
-
-
-def _deep_grey(image: Image.Image) -> Image.Image:
-    """16-bit, 32-bit and float grey in 8 bits. Pillow's `convert` would clip them to white."""
-    values = np.asarray(image)
-    top = 1 if image.mode == "F" else 65535
-    check(
-        bool(values.min() >= 0 and values.max() <= top),
-        f"its pixel values lie outside 0 to {top}, so it has no one picture. Save it with 8 or 16 bits.",
-    )
-    grey = (values * 255).round().astype(np.uint8) if image.mode == "F" else _eight_bits(values)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _to_srgb(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _deep_grey(image)
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("L", "LA", "La") else "RGBA")
-        alpha = image.getchannel("A")
-        image = image.convert(image.mode[:-1])
-    if image.mode not in ("RGB", "L", "CMYK"):
-        image = image.convert("RGB")
-    if profile and (transform := _transform(profile, image.mode)):
-        image = transform.apply(image)
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    if alpha is not None:
-        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    return image
-
-
-@lru_cache(maxsize=16)
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is sRGB already, and for one that is damaged or misfits: viewers ignore those."""
-    try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), SRGB, mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None
-    if mode != "RGB":
-        return transform
-    colours = np.mgrid[0:256:15, 0:256:15, 0:256:15].reshape(3, 1, -1).T.astype(np.uint8)
-    moved = np.asarray(transform.apply(Image.fromarray(colours))).astype(int) - colours
-    return transform if np.abs(moved).mean() > 0.25 else None
+def _shallow(values: np.ndarray, stored: Stored, levels: Levels) -> Image.Image:
+    """Deep pixels in 8 bits. Pillow's `convert` would clip them to white."""
+    colours = values[..., :3] if values.ndim == 3 else values
+    pixels = eight_bits(colours, levels, stored.white)
+    if stored.inverted:
+        pixels = 255 - pixels
+    if "transparency" in stored.info:
+        hidden = colours == np.asarray(stored.info["transparency"])
+        pixels[hidden.all(-1) if hidden.ndim == 3 else hidden] = 255
+    if colours.shape != values.shape:
+        # Cameras that fill 12 bits of the colours fill 12 or 16 of the alpha.
+        alpha = values[..., 3]
+        opaque_at_less = alpha.min() == alpha.max() and alpha.max() + 1.0 in SENSOR_WHITES
+        pixels = pixels if opaque_at_less else np.dstack([pixels, eight_bits(alpha, SIXTEEN_BITS)])
+    return Image.fromarray(pixels)

@@ -1,5 +1,6 @@
 """The one definition of preprocessing: how a picture becomes the square of pixels that a graph takes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ from PIL import Image
 
 from fobor.errors import check
 from fobor.runtime.photos.decode import Source, decode
+from fobor.runtime.photos.depth import SIXTEEN_BITS, Levels
 
 FRAMES = ("crop", "whole")
 FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
@@ -19,6 +21,7 @@ class Preprocessing:
 
     `margin` more pixels on every side, mirrored where the photo ends, give TTA room to turn.
     `region` is the part of the photo that counts: left, top, right and bottom, as shares of it.
+    `levels` are black and white for photos of more than 8 bits, as training settled them.
     """
 
     size: int = 224
@@ -27,11 +30,13 @@ class Preprocessing:
     frame: str = "crop"
     margin: int = 0
     region: tuple[float, float, float, float] = WHOLE_FRAME
+    levels: Levels = SIXTEEN_BITS
 
     def __post_init__(self) -> None:
         check(self.frame in FRAMES, f'frame is "{self.frame}". Use crop or whole.')
         check(self.interpolation in FILTERS, f'"{self.interpolation}" resizing is not supported.')
         check(0 < self.size <= self.resize <= 4096 and 0 <= self.margin <= self.size, "the input size is impossible.")
+        check(not self.levels or -math.inf < self.levels[0] < self.levels[1] < math.inf, "the levels are impossible.")
         left, top, right, bottom = self.region
         check(
             0 <= left < right <= 1 and 0 <= top < bottom <= 1,
@@ -49,12 +54,19 @@ class Preprocessing:
 
     def picture(self, source: Source, zoom: float = 1) -> Image.Image:
         """The region of the photo, with enough pixels to be cut at `zoom` times the input size."""
+        image = decode(source, self.least_side(zoom), self.levels)
+        return image if self.region == WHOLE_FRAME else image.crop(self.region_box(image.size))
+
+    def least_side(self, zoom: float = 1) -> float:
+        """The pixels that a whole photo needs on its short edge."""
         left, top, right, bottom = self.region
-        image = decode(source, zoom * self.resize / min(right - left, bottom - top))
-        if self.region == WHOLE_FRAME:
-            return image
-        x, y = int(left * image.width), int(top * image.height)
-        return image.crop((x, y, max(x + 1, round(right * image.width)), max(y + 1, round(bottom * image.height))))
+        return zoom * self.resize / min(right - left, bottom - top)
+
+    def region_box(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """The region of a picture of this size, in pixels."""
+        (left, top, right, bottom), (width, height) = self.region, size
+        x, y = int(left * width), int(top * height)
+        return x, y, max(x + 1, round(right * width)), max(y + 1, round(bottom * height))
 
     def placement(self, size: tuple[int, int]) -> tuple[list[int], list[int]]:
         """The width and height that a picture is resized to, and the square's left and top within those."""

@@ -19,6 +19,7 @@ from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
 from tests.helpers import photo, shared
+from tests.runtime.photos.files import saved
 from tests.runtime.photos.treacherous import treacherous
 
 pillow_heif.register_heif_opener()
@@ -37,11 +38,6 @@ def pool():
 @pytest.fixture
 def load(pool):
     return lambda source, preprocessing=PREPROCESSING: next(pool.map(preprocessing.load, [source]))
-
-
-def saved(image, form, **options):
-    image.save(data := io.BytesIO(), form, **options)
-    return data.getvalue()
 
 
 def oriented(value, form):
