@@ -11,13 +11,14 @@ log = logging.getLogger("fobor")
 
 
 def progress(items: Iterable[Any] | None, what: str, unit: str, total: int | None = None) -> tqdm:
+    on_screen = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()  # a windowed program has no standard error
     return tqdm(
         items,
         what,
         total,
         unit=f" {unit}",
         leave=False,
-        mininterval=0.1 if sys.stderr.isatty() else 10,
-        delay=0 if sys.stderr.isatty() else 10,
-        disable=not log.isEnabledFor(logging.INFO),
+        mininterval=0.1 if on_screen else 10,
+        delay=0 if on_screen else 10,
+        disable=sys.stderr is None or not log.isEnabledFor(logging.INFO),
     )

@@ -129,6 +129,13 @@ class Store(Generic[T]):
             return None
         return status.st_ino, status.st_mtime_ns
 
+    def listed(self, folder: Path) -> dict[str, str] | None:
+        """The checksums that the manifest lists now, without checking the files. None if there is no manifest."""
+        try:
+            return self._envelope(folder).files or {}
+        except (FoborError, FileNotFoundError):
+            return None
+
     def _read(self, folder: Path) -> tuple[T, dict[str, str]]:
         envelope = self._envelope(folder)
         files = envelope.files or {}
@@ -191,10 +198,8 @@ class Store(Generic[T]):
         check(folder.is_dir(), refusal)
         if not any(folder.iterdir()):
             return
-        try:
-            ours = self._envelope(folder).files or {}
-        except FoborError:
-            raise FoborError(refusal) from None
+        if (ours := self.listed(folder)) is None:
+            raise FoborError(refusal)
         if foreign := [name for name in self._names(folder) if name not in ours]:
             raise FoborError(
                 f"{folder} holds {foreign[0]}, which fobor did not write. Move it, or choose another output."

@@ -47,7 +47,7 @@ def score_rows(detector: Detector, paths: Iterable[str]) -> Iterator[list[Row]]:
             stamps.append(stamp_of(path))
             yield path
 
-    for scored in detector.score(stamped()):
+    for scored in detector.score(stamped(), settled=True):
         rows = [to_row(result, run, stamps.popleft()) for result in detector.results(scored)]
         for row, failure in zip(rows, scored.failures, strict=True):
             if failure and not failure.lasting:

@@ -17,6 +17,7 @@ from typing_extensions import Self
 from fobor.errors import check
 from fobor.runtime.machine import usable_cores
 from fobor.runtime.photos.decode import Source
+from fobor.runtime.photos.sources import plain
 from fobor.runtime.photos.worker import Failure, attempt
 from fobor.runtime.streams import batched, threaded_map
 
@@ -41,7 +42,8 @@ class _Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the main process to handle
+                stderr=subprocess.DEVNULL if sys.stderr is None else None,
+                **_detached(),
             )
             _widen(self.process)
         return self.process
@@ -65,6 +67,19 @@ class _Worker:
                 process.kill()
 
 
+def _detached() -> dict[str, Any]:
+    """Keeps Ctrl-C from a worker, and on Windows keeps a console window from opening for it."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+    return {"start_new_session": True}
+
+
+def _can_start_python() -> bool:
+    """In a frozen app, or a server that embeds Python, `sys.executable` would start that program again."""
+    name = os.path.basename(sys.executable or "").lower()
+    return not getattr(sys, "frozen", False) and "__compiled__" not in globals() and "python" in name
+
+
 def _widen(process: subprocess.Popen[bytes]) -> None:
     """A wide pipe takes a reply in one write. Linux may refuse, which only costs speed."""
     if sys.platform == "linux":
@@ -82,11 +97,15 @@ def _stop_all(workers: list[_Worker], owner: int) -> None:
 
 
 class DecodePool:
-    """Runs a job on many photos, in order. A photo that fails, crashes its worker or hangs gives a Failure."""
+    """Runs a job on many photos, in order. A photo that fails, crashes its worker or hangs gives a Failure.
+
+    Where no Python can be started, the jobs run on this process's threads, with no guard against a crash or a hang.
+    """
 
     def __init__(self, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
         check(workers is None or 1 <= workers <= 256, f"workers is {workers}. Use 1 to 256.")
         self.size, self.timeout = workers or min(usable_cores(), 32), timeout
+        self._isolated = _can_start_python()
         self._create_workers()
 
     def _create_workers(self) -> None:
@@ -97,18 +116,22 @@ class DecodePool:
             self._idle.put(worker)
         weakref.finalize(self, _stop_all, self._workers, self._owner)
 
+    def _own_workers(self) -> None:
+        if self._owner != os.getpid():  # after a fork, the pipes are the parent's
+            self._create_workers()
+
     def start(self, count: int) -> None:
         """Start some workers ahead of their first job."""
-        for worker in self._workers[:count]:
+        self._own_workers()
+        for worker in self._workers[: count if self._isolated else 0]:
             worker.start()
 
     def map(
         self, job: Callable[[Any], T], sources: Iterable[Source], ahead: int = 0, at_once: int = PHOTOS_A_JOB
     ) -> Iterator[T | Failure]:
         """`job` must be picklable. The workers run up to `ahead` photos in front, and at least two jobs each."""
-        if self._owner != os.getpid():  # after a fork, the pipes are the parent's
-            self._create_workers()
-        jobs = batched(sources, at_once)
+        self._own_workers()
+        jobs = batched(map(plain, sources), at_once)
         window = max(2 * self.size, ahead // at_once)
         return chain.from_iterable(threaded_map(partial(self._run, job), jobs, self.size, window))
 
@@ -122,6 +145,8 @@ class DecodePool:
         self.close()
 
     def _run(self, job: Callable[[Any], T], sources: list[Source]) -> list[T | Failure]:
+        if not self._isolated:
+            return [attempt(job, source) for source in sources]
         here = os.getcwd()
         encoded = [
             source if isinstance(source, bytes) else os.path.join(here, source)

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import pickle
+import signal
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +22,14 @@ class Failure:
 
 def attempt(job: Callable[[Any], Any], source: Any) -> Any:
     """The job's result, or a Failure."""
+    if isinstance(source, Failure):
+        return source
     try:
         return job(source)
     except FileNotFoundError:
-        return Failure("a link to nothing" if os.path.islink(source) else "no such file")
+        return Failure(
+            "a link to nothing" if isinstance(source, str | os.PathLike) and os.path.islink(source) else "no such file"
+        )
     except MemoryError:
         return Failure("not enough memory to decode it", lasting=False)
     except Exception as error:  # decoders raise every kind of error on damaged files
@@ -34,6 +39,7 @@ def attempt(job: Callable[[Any], Any], source: Any) -> Any:
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to handle
     replies = os.fdopen(os.dup(1), "wb")
     with open(os.devnull, "w") as nowhere:
         # C decoders print their complaints, which are in the Failure already.
@@ -45,7 +51,7 @@ def main() -> None:
     while requests.peek(1):
         job, sources, timeout = pickle.load(requests)
         # The watchdog is a C thread, so it fires even while a decoder holds the interpreter.
-        faulthandler.dump_traceback_later(timeout, exit=True)
+        faulthandler.dump_traceback_later(timeout, exit=True, file=2)
         results = [attempt(job, source) for source in sources]
         faulthandler.cancel_dump_traceback_later()
         pickle.dump(results, replies, protocol=5)

@@ -1,0 +1,15 @@
+"""A ready bundle and photos for it, for tests that must run without torch."""
+
+from pathlib import Path
+
+from PIL import Image
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+BUNDLE = FORMAT_1 / "bundle"
+PHOTOS = [FORMAT_1 / "photos" / name for name in ("first.png", "second.png", "other.png")]
+
+
+def frames(count):
+    """Pictures that each get a score of their own: "class 0", "class 1" and unknown in turn, ever more blended."""
+    pictures = [Image.open(path).convert("RGB") for path in PHOTOS]
+    return [Image.blend(pictures[n % 3], pictures[(n + 1) % 3], n // 3 / 100) for n in range(count)]
