@@ -93,6 +93,8 @@ class Candidates:
     def _open(
         self, row: type[Engine], kind: str, options: EngineOptions, verify: Callable[[Engine], None] | None
     ) -> list[Engine]:
+        if reason := row.why_refused(self.graph):
+            raise FoborError(reason)
         engines = [row(self.graph, gpu, options) for gpu in (self._gpus if kind == "cuda" else [None])]
         if verify:
             for engine in engines:

@@ -12,12 +12,15 @@ from typing_extensions import Self
 from fobor.errors import FoborError
 from fobor.progress import log
 from fobor.runtime.bundle import GRAPH, SERVED, TRT_ENGINE, Bundle
-from fobor.runtime.machine import Gpu, usable_cores
+from fobor.runtime.machine import Gpu, OutOfMemoryError, usable_cores
+from fobor.runtime.photos.pixels import Pixels
 
 Outputs = dict[str, np.ndarray]
 
 # Counted in views, so TTA takes a quarter as many photos.
 CPU_BATCH, GPU_BATCH = 4, 256
+# The default batch leaves each input pixel this much of a GPU's memory, which is 51 MB for a view of 224 pixels.
+GPU_BYTES_A_PIXEL = 1024
 
 
 def joined(batches: Iterable[Outputs]) -> Outputs:
@@ -31,13 +34,13 @@ def cause_of(error: Exception) -> str:
     return text if isinstance(error, FoborError) else f"{type(error).__name__}: {text[:400]}"
 
 
-class OutOfMemoryError(FoborError):
-    """The device can't hold this batch."""
-
-
 @dataclass(frozen=True)
 class Graph:
-    """What an engine runs: a bundle's graph, or during export the encoder alone, which has no `head`."""
+    """What an engine runs: a bundle's graph, or during export the encoder alone, which has no `head`.
+
+    `parts` compute the same in turn, each from the outputs of the one before. An engine that is slow to build runs
+    those, so that a new head leaves the encoder's engine as it is.
+    """
 
     path: Path
     id: str
@@ -50,6 +53,7 @@ class Graph:
     tolerance: float = 0.0
     engine_file: Path | None = None
     engine_built_for: str | None = None
+    parts: tuple["Graph", ...] = ()
 
     @classmethod
     def of(cls, bundle: Bundle, outputs: tuple[str, ...] = SERVED) -> Self:
@@ -68,8 +72,10 @@ class Graph:
             manifest.engine_built_for,
         )
 
-    def default_batch(self, on_gpu: bool) -> int:
-        return max(1, (GPU_BATCH if on_gpu else CPU_BATCH) // self.views)
+    def gpu_batch(self, gpu: Gpu | None) -> int:
+        """The default batch size on that GPU, or on one that is not known: fewer where its memory is small."""
+        room = gpu.memory // (GPU_BYTES_A_PIXEL * self.side**2) if gpu else GPU_BATCH
+        return max(1, min(GPU_BATCH, 2 ** room.bit_length() // 2) // self.views)
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ class Engine(ABC):
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         self.graph, self.gpu = graph, gpu
-        self.batch_size = options.batch_size or graph.default_batch(gpu is not None)
+        self.batch_size = options.batch_size or (graph.gpu_batch(gpu) if gpu else max(1, CPU_BATCH // graph.views))
         self.threads = options.threads or usable_cores()
 
     @classmethod
@@ -101,19 +107,24 @@ class Engine(ABC):
         """Why the engine can't be used on "cpu" or "cuda", and what to install. None if it can."""
 
     @classmethod
+    def why_refused(cls, graph: Graph) -> str | None:
+        """Why the engine would compute this graph wrongly, and what to do. None if it would not."""
+        return None
+
+    @classmethod
     def suits(cls, graph: Graph) -> bool:
         """False where it is slower on the graph than the next engine in the table, which `auto` then tries first."""
         return True
 
     @abstractmethod
-    def execute(self, photos: Sequence[np.ndarray]) -> Outputs:
-        """Run at most `batch_size` photos, each uint8 [side, side, 3]."""
+    def execute(self, photos: Sequence[Pixels]) -> Outputs:
+        """Run at most `batch_size` photos, each uint8 [side, side, 3]. On a GPU, any of them may lie there."""
 
     def warm_up(self) -> None:
         """Do now whatever would otherwise slow a later batch."""
         self.run([np.zeros((self.graph.side, self.graph.side, 3), np.uint8)] * self.batch_size)
 
-    def run(self, photos: Sequence[np.ndarray]) -> Outputs:
+    def run(self, photos: Sequence[Pixels]) -> Outputs:
         """Any number of photos. Running out of memory halves the batch size for good, and loses none."""
         parts: list[Outputs] = []
         done = 0

@@ -1,9 +1,11 @@
 """ONNX Runtime: the portable CPU engine, and its CUDA provider."""
 
 import os
-import threading
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib.util import find_spec
+from queue import LifoQueue
 from types import ModuleType
 from typing import Any
 
@@ -11,8 +13,9 @@ import numpy as np
 
 from fobor.errors import FoborError, check
 from fobor.runtime.bundle import INPUT
-from fobor.runtime.engines.base import Engine, EngineOptions, Graph, OutOfMemoryError, Outputs
-from fobor.runtime.machine import Gpu
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
+from fobor.runtime.machine import Gpu, OutOfMemoryError, gpu_extra, why_driver_lacks
+from fobor.runtime.photos.pixels import Pixels, device_of, on_host
 
 CUDA = "CUDAExecutionProvider"
 MEMORY_MESSAGES = ("failed to allocate", "out of memory", "alloc_failed", "is smaller than requested")
@@ -33,11 +36,16 @@ class OnnxRuntimeEngine(Engine):
 
     @classmethod
     def why_unavailable(cls, device: str) -> str | None:
+        extra = "cpu" if device == "cpu" else gpu_extra()
         if not find_spec("onnxruntime"):
-            return f'it is not installed. Run: pip install ".[{"cpu" if device == "cpu" else "gpu"}]"'
-        if device == "cuda" and CUDA not in import_onnxruntime().get_available_providers():
-            return 'this build has no CUDA provider. Run: pip uninstall onnxruntime, then pip install ".[gpu]"'
-        return None
+            return f'it is not installed. Run: pip install ".[{extra}]"'
+        if device == "cpu":
+            return None
+        ort = import_onnxruntime()
+        if CUDA not in ort.get_available_providers():
+            return f'this build has no CUDA provider. Run: pip uninstall onnxruntime, then pip install ".[{extra}]"'
+        reason = ort.cuda_version and why_driver_lacks(int(ort.cuda_version.split(".")[0]))
+        return f'{reason}, or run: pip install ".[{extra}]"' if reason else None
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         super().__init__(graph, gpu, options)
@@ -50,9 +58,11 @@ class OnnxRuntimeEngine(Engine):
         session_options.intra_op_num_threads = 1 if gpu else self.threads // self.lanes
         providers: list[Any] = ["CPUExecutionProvider"]
         if gpu:
-            if hasattr(self.ort, "preload_dlls"):  # finds CUDA and cuDNN where pip put them
-                self.ort.preload_dlls()
-            providers.insert(0, (CUDA, {"device_id": gpu.index, "cudnn_conv_algo_search": "HEURISTIC"}))
+            with redirect_stdout(sys.stderr):  # it prints its complaints, and rows may be going to standard output
+                self.ort.preload_dlls()  # finds CUDA and cuDNN where pip put them
+            # TF32 is on by default, and its 10 bits are too few for the head.
+            settings = {"device_id": gpu.index, "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}
+            providers.insert(0, (CUDA, settings))
         try:
             self.session = self.ort.InferenceSession(str(graph.path), session_options, providers, enable_fallback=False)
         except Exception as error:  # its errors share no base class
@@ -62,21 +72,36 @@ class OnnxRuntimeEngine(Engine):
             "ONNX Runtime could not start its CUDA provider. Install the CUDA and cuDNN that this onnxruntime-gpu "
             'needs: pip install "onnxruntime-gpu[cuda,cudnn]"',
         )
-        self._local = threading.local()
+        self._stagings: LifoQueue[Any] = LifoQueue()
+        for _ in range(self.lanes):
+            self._stagings.put(None)  # made when first needed, so that batches on the host need no CUDA bindings
 
-    def execute(self, photos: Sequence[np.ndarray]) -> Outputs:
-        if not hasattr(self._local, "binding"):
-            self._local.binding = self.session.io_binding()
-        binding = self._local.binding
-        pixels = np.stack(photos)
+    def execute(self, photos: Sequence[Pixels]) -> Outputs:
         try:
-            binding.bind_cpu_input(INPUT, pixels)  # uploads now, while the other lane computes
-            binding.clear_binding_outputs()
-            for name in self.graph.outputs:
-                binding.bind_output(name)
-            self.session.run_with_iobinding(binding)
-            return dict(zip(self.graph.outputs, binding.copy_outputs_to_cpu(), strict=True))
+            if self.gpu and device_of(photos) is not None:
+                values = self._run_on_device(self.gpu, photos)
+            else:
+                values = self.session.run(list(self.graph.outputs), {INPUT: np.stack(on_host(photos))})
+        except FoborError:
+            raise
         except Exception as error:
             if any(message in str(error).lower() for message in MEMORY_MESSAGES):
                 raise OutOfMemoryError(str(error)) from None
             raise FoborError(f"ONNX Runtime failed on {self.device}: {error}") from None
+        return dict(zip(self.graph.outputs, values, strict=True))
+
+    def _run_on_device(self, gpu: Gpu, photos: Sequence[Pixels]) -> list[np.ndarray]:
+        from fobor.runtime.cuda import Staging
+
+        staging = self._stagings.get()
+        try:
+            staging = staging or Staging(gpu.index, self.graph.side)
+            batch, binding = staging.collect(photos), self.session.io_binding()
+            shape = batch.host[: len(photos)].shape
+            binding.bind_input(INPUT, "cuda", gpu.index, np.uint8, shape, batch.device.address)
+            for name in self.graph.outputs:
+                binding.bind_output(name)
+            self.session.run_with_iobinding(binding)
+            return binding.copy_outputs_to_cpu()
+        finally:
+            self._stagings.put(staging)

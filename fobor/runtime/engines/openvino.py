@@ -12,6 +12,7 @@ import numpy as np
 from fobor.errors import FoborError
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.machine import Gpu, has_vnni
+from fobor.runtime.photos.pixels import Pixels, on_host
 
 CONVERTER = "openvino.tools.ovc"
 
@@ -67,10 +68,10 @@ class OpenVinoEngine(Engine):
         served = self.ov.Model([model.output(name) for name in self.graph.outputs], model.get_parameters())
         return core.compile_model(served, "CPU", config)
 
-    def execute(self, photos: Sequence[np.ndarray]) -> Outputs:
+    def execute(self, photos: Sequence[Pixels]) -> Outputs:
         request = self._requests.get()
         try:
-            request.start_async([np.stack(photos)], share_inputs=True)
+            request.start_async([np.stack(on_host(photos))], share_inputs=True)
             request.wait()
             return {name: request.get_tensor(name).data.copy() for name in self.graph.outputs}
         finally:

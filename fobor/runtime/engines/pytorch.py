@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-import numpy as np
-
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.machine import Gpu, limit_torch
+from fobor.runtime.photos.pixels import Pixels
 
 
 class PyTorchEngine(Engine):
@@ -35,7 +34,7 @@ class PyTorchEngine(Engine):
         self.lanes = LANES if gpu else 1
         self.runner = CudaRunner(graph, gpu.index) if gpu else CpuRunner(graph)
 
-    def execute(self, photos: Sequence[np.ndarray]) -> Outputs:
+    def execute(self, photos: Sequence[Pixels]) -> Outputs:
         return self.runner.run(photos, self.batch_size)
 
     def warm_up(self) -> None:

@@ -2,10 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from queue import LifoQueue
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,8 +19,13 @@ from fobor.errors import FoborError
 from fobor.network.composed import load_network
 from fobor.progress import log
 from fobor.runtime.bundle import ENCODER_WEIGHTS, HEAD_WEIGHTS
-from fobor.runtime.engines.base import Graph, OutOfMemoryError, Outputs
+from fobor.runtime.engines.base import Graph, Outputs
+from fobor.runtime.machine import OutOfMemoryError
+from fobor.runtime.photos.pixels import Pixels, device_of, on_host
 from fobor.runtime.probe import disagreement
+
+if TYPE_CHECKING:
+    from fobor.runtime.cuda import Staging
 
 LANES = 2
 HOPPER = (9, 0)
@@ -40,6 +48,22 @@ def _load(graph: Graph) -> torch.nn.Module:
         raise FoborError(f"PyTorch can't build the network: {' '.join(str(error).split())[:300]}") from None
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """torch rounds float32 convolutions to TF32 by default, and matrix products too if the program has asked for it.
+
+    The settings are the whole process's, so they are put back. A captured graph keeps the kernels chosen in here.
+    """
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    # Reading `allow_tf32` is an error once `fp32_precision` has been set, while writing it sets both.
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
 class CpuRunner:
     def __init__(self, graph: Graph) -> None:
         self.network = _load(graph)
@@ -48,8 +72,9 @@ class CpuRunner:
         """The other engines are the fast ones on a CPU."""
 
     @torch.no_grad()
-    def run(self, photos: Sequence[np.ndarray], full: int) -> Outputs:
-        return {name: value.numpy() for name, value in self.network(torch.from_numpy(np.stack(photos))).items()}
+    def run(self, photos: Sequence[Pixels], full: int) -> Outputs:
+        pixels = torch.from_numpy(np.stack(on_host(photos)))
+        return {name: value.numpy() for name, value in self.network(pixels).items()}
 
 
 @dataclass(frozen=True)
@@ -64,15 +89,28 @@ class _CapturedGraph:
 class _Lane:
     """A stream for copies, and pinned memory to copy from."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, side: int) -> None:
+        self.stream, self.side = torch.cuda.Stream(device), side
         self.pinned = torch.empty(0)
+        self.staging: Staging | None = None
 
-    def upload(self, photos: Sequence[np.ndarray]) -> Tensor:
+    def upload(self, photos: Sequence[Pixels]) -> Tensor:
+        if device_of(photos) is not None:
+            return self._collect(photos)
         if len(self.pinned) < len(photos):
-            self.pinned = torch.empty((len(photos), *photos[0].shape), dtype=torch.uint8, pin_memory=True)
-        np.stack(photos, out=self.pinned.numpy()[: len(photos)])
+            self.pinned = torch.empty((len(photos), self.side, self.side, 3), dtype=torch.uint8, pin_memory=True)
+        np.stack(on_host(photos), out=self.pinned.numpy()[: len(photos)])
         return self.pinned[: len(photos)].to(self.stream.device, non_blocking=True)
+
+    def _collect(self, photos: Sequence[Pixels]) -> Tensor:
+        """A view of the batch on the GPU, by the CUDA array interface."""
+        from fobor.runtime.cuda import Staging
+
+        self.staging = self.staging or Staging(self.stream.device.index, self.side)
+        batch = self.staging.collect(photos)
+        shape = batch.host[: len(photos)].shape
+        interface = {"shape": shape, "typestr": "|u1", "data": (batch.device.address, False), "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.stream.device)
 
 
 class CudaRunner:
@@ -91,14 +129,14 @@ class CudaRunner:
         self._launching = threading.Lock()
         self._lanes: LifoQueue[_Lane] = LifoQueue()
         for _ in range(LANES):
-            self._lanes.put(_Lane(self.device))
+            self._lanes.put(_Lane(self.device, graph.side))
 
     def compile_soon(self) -> None:
         """At the next full batch."""
         self._busy_seconds = float("inf")
 
     @torch.no_grad()
-    def run(self, photos: Sequence[np.ndarray], full: int) -> Outputs:
+    def run(self, photos: Sequence[Pixels], full: int) -> Outputs:
         lane = self._lanes.get()
         try:
             with torch.cuda.stream(lane.stream):
@@ -134,7 +172,7 @@ class CudaRunner:
         return {name: value[:rows].clone() for name, value in captured.outputs.items()}
 
     def _capture(self, network: Network, pixels: Tensor) -> _CapturedGraph:
-        with _CAPTURING:
+        with _CAPTURING, without_tf32():
             network(pixels)  # kernels are chosen, and compiled, outside the capture
             graph = torch.cuda.CUDAGraph()
             pool = next((captured.graph.pool() for captured in self._captures.values()), None)
@@ -152,7 +190,8 @@ class CudaRunner:
     def _compile(self, pixels: Tensor) -> None:
         """The compiled network takes over the full batches, once it has agreed with the plain one on this batch."""
         log.info("Compiling for %s.", self.device)
-        expected = {name: value.cpu().numpy() for name, value in self.network(pixels).items()}
+        with _CAPTURING, without_tf32():
+            expected = {name: value.cpu().numpy() for name, value in self.network(pixels).items()}
         try:
             captured = self._capture(torch.compile(self._tuned(), dynamic=False, fullgraph=True), pixels.clone())
         except torch._dynamo.exc.TorchDynamoException as error:

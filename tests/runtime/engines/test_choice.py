@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import fobor
-from fobor.runtime import probe
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.pool import EnginePool
-from fobor.runtime.machine import Gpu, gpus
+from fobor.runtime.machine import gpus
 from tests.helpers import photo, run_python
+from tests.runtime.engines.standins.driver import CARD
 
 
 @pytest.mark.skipif(bool(gpus()), reason="this machine has a driver")
@@ -33,21 +33,7 @@ def test_onnx_runtime_is_not_let_fall_back_to_the_cpu(seeded_bundle):
     if not OnnxRuntimeEngine.why_unavailable("cuda"):
         pytest.skip("this onnxruntime has a CUDA provider")
     with pytest.raises(fobor.FoborError, match="CUDA provider"):
-        OnnxRuntimeEngine(Graph.of(seeded_bundle("fp32")), Gpu(0, "absent", "8.9"), EngineOptions())
-
-
-@pytest.mark.parametrize(("spoil", "cause"), [(lambda x: x + 5, "is off by"), (lambda x: x * np.nan, "not finite")])
-def test_an_engine_that_gets_the_probe_wrong_is_refused(seeded_bundle, spoil, cause, monkeypatch, tmp_path):
-    monkeypatch.setenv("FOBOR_CACHE", str(tmp_path))
-    bundle = seeded_bundle("fp32")
-    engine = open_engines(Graph.of(bundle), "cpu", "auto", EngineOptions())[0]
-    execute = engine.execute
-    monkeypatch.setattr(
-        engine, "execute", lambda photos: (outputs := execute(photos)) | {"score": spoil(outputs["score"])}
-    )
-    for _ in range(2):  # a failure is not remembered as a pass
-        with pytest.raises(fobor.FoborError, match=cause):
-            probe.verify(bundle, engine)
+        OnnxRuntimeEngine(Graph.of(seeded_bundle("fp32")), CARD, EngineOptions())
 
 
 def test_several_devices_share_one_run_in_order(seeded_bundle, monkeypatch):

@@ -1,7 +1,6 @@
-"""TensorRT: real engines are built, and the code that runs one is driven against stand-ins."""
+"""The code that finds, loads and runs TensorRT engines, against stand-ins for TensorRT and the driver."""
 
 import gc
-import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,148 +8,167 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fobor import FoborError
-from fobor.runtime.bundle import INPUT, SERVED
+from fobor import FoborError, cache
+from fobor.runtime.engines import open_engines, why_unavailable
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.tensorrt import TensorRtEngine, build
-from fobor.runtime.engines.torch_runner import CpuRunner
-from fobor.runtime.machine import Gpu
-from fobor.runtime.probe import probe_pixels
-from tests.runtime.engines import standins
+from tests.runtime.engines.samples import cpu_scores, noise
+from tests.runtime.engines.standins.driver import CARD
 
-CARD = Gpu(0, "a stand-in", "8.9")
-
-
-@pytest.fixture
-def trt():
-    return pytest.importorskip("tensorrt_rtx")
+both_kinds = pytest.mark.parametrize("trt", [False, True], ids=["tensorrt", "rtx"], indirect=True)
+only_rtx = pytest.mark.parametrize("trt", [True], ids=["rtx"], indirect=True)
 
 
 @pytest.fixture
-def host_driver(monkeypatch):
-    cuda = pytest.importorskip("fobor.runtime.engines.tensorrt.cuda")
-    monkeypatch.setattr(cuda, "driver", standins.HostDriver(cuda.driver))
-    yield cuda.driver
-    gc.collect()
+def graph(seeded_bundle):
+    """As one engine, which is how a bundle of format 1 runs."""
+    return replace(Graph.of(seeded_bundle("fp32")), parts=())
 
 
-@pytest.mark.parametrize("tta", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_a_real_engine_builds(trt, seeded_bundle, precision, tta, tmp_path):
-    graph, builder = Graph.of(seeded_bundle(precision, tta)), trt.Builder(build.logger(trt))
-    network, _parser = build.parse(trt, builder, graph)
-    side = 36 if tta else 32
-    tensors = [network.get_input(0), *(network.get_output(index) for index in range(network.num_outputs))]
-    assert [(tensor.name, tuple(tensor.shape), tensor.dtype) for tensor in tensors] == [
-        (INPUT, (-1, side, side, 3), trt.uint8),
-        ("score", (-1,), trt.float32),
-        ("probabilities", (-1, 3), trt.float32),
-    ]
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
-    products = {layer.get_output(0).dtype for layer in layers if layer.type == trt.LayerType.MATRIX_MULTIPLY}
-    assert products == ({trt.float16, trt.float32} if precision == "fp16" else {trt.float32})
-    assert {layer.get_input(0).dtype for layer in layers if layer.type == trt.LayerType.NORMALIZATION} == {trt.float32}
-    assert any(layer.type == trt.LayerType.QUANTIZE for layer in layers) == (precision == "int8")
-    profile = build.batch_profile(builder, graph, graph.default_batch(on_gpu=True))
-    assert [tuple(shape) for shape in profile.get_shape(INPUT)] == [
-        (n, side, side, 3) for n in (1, *[64 if tta else 256] * 2)
-    ]
-
-    build.build(trt, graph, tmp_path / "engine", None, "8.9")
-    assert (tmp_path / "engine").stat().st_size > 20_000
-    assert build.is_own(tmp_path / "engine")
+@pytest.fixture
+def shipped(trt, graph, tmp_path):
+    """A graph whose bundle holds an engine for batches of 256, built on this machine."""
+    build.build(trt, graph, tmp_path / "shipped", CARD, "8.9")
+    trt.built.clear()
+    return replace(graph, engine_file=tmp_path / "shipped", engine_built_for=build.built_for(trt, CARD))
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_an_engine_that_merges_patches_builds(trt, seeded_bundle, precision, tmp_path):
-    graph = Graph.of(seeded_bundle(precision, fast=True))
-    assert graph.encoder["options"]["merges"]
-    build.build(trt, graph, tmp_path / "engine", None, "8.9")
-    assert (tmp_path / "engine").stat().st_size > 20_000
+def opened(graph, gpu=CARD, **options):
+    engine = TensorRtEngine(graph, gpu, EngineOptions(**options))
+    photos = noise(graph, 3)
+    np.testing.assert_allclose(engine.run(photos)["score"], cpu_scores(graph, photos), rtol=1e-3, atol=1e-3)
+    return engine
 
 
-def test_export_builds_an_engine_with_no_gpu(trt, model, cli, tmp_path):
-    assert cli("export", model, "-o", tmp_path / "b", "--trt", "--compute-capability", "12.0").exit_code == 0
-    held = json.loads(cli("info", tmp_path / "b", "--json").stdout)["bundle"]
-    assert (held["target"], held["precision"]) == ("gpu", "fp16")
-    assert held["engine_built_for"].endswith("compute capability 12.0")
-    assert "7.5, 8.0" in cli("export", model, "-o", tmp_path / "c", "--trt", "--compute-capability", "3.5").stderr
+def sizes_built(trt):
+    return [plan["to"] for plan in trt.built]
 
 
-def test_a_graph_that_does_not_parse_is_an_error(trt, seeded_bundle, tmp_path):
-    (tmp_path / "graph.onnx").write_bytes(b"not a graph")
-    graph = replace(Graph.of(seeded_bundle("fp32")), path=tmp_path / "graph.onnx")
-    with pytest.raises(FoborError, match="could not read the graph"):
-        build.build(trt, graph, tmp_path / "engine", None, "8.9")
-
-
-def check_execution(trt, engine, graph):
-    from fobor.runtime.engines.tensorrt.cuda import Context
-    from fobor.runtime.engines.tensorrt.execution import Execution
-
-    photos = list(np.random.default_rng(0).integers(0, 256, (40, graph.side, graph.side, 3), np.uint8))
-    expected = CpuRunner(graph).run(photos, 40)["score"]
-    execution = Execution(trt, standins.Checked(engine, "ICudaEngine"), Context(0), SERVED, 16)
+@both_kinds
+def test_lanes_and_cuda_graphs_keep_to_the_documented_rules(trt, driver, graph):
+    photos, engine = noise(graph, 40), TensorRtEngine(graph, CARD, EngineOptions(16))
+    expected = cpu_scores(graph, photos)
     spans = [slice(start % 24, start % 24 + (1, 2, 16, 11)[start % 4]) for start in range(48)]
     with ThreadPoolExecutor(2) as threads:
-        for span, got in zip(spans, threads.map(lambda span: execution.run(photos[span]), spans), strict=True):
-            np.testing.assert_allclose(got["score"], expected[span], rtol=5e-3, atol=0.02)
-    return engine.enqueued
-
-
-@pytest.mark.parametrize("rtx", [False, True])
-def test_execution_keeps_to_the_real_signatures(trt, host_driver, seeded_bundle, rtx):
-    graph = Graph.of(seeded_bundle("fp32"))
-    enqueued = check_execution(
-        trt if rtx else standins.plain_tensorrt(), standins.Engine(graph, 3, "cpu", host_driver), graph
-    )
-    assert enqueued == 48 if rtx else enqueued <= 24 + 8, "small batches should be replayed, not enqueued"
+        for span, got in zip(spans, threads.map(engine.run, [photos[span] for span in spans]), strict=True):
+            np.testing.assert_allclose(got["score"], expected[span], rtol=1e-3, atol=1e-3)
+    assert trt.enqueued == 48 if trt.rtx else trt.enqueued <= 24 + 8, "small batches should be replayed, not enqueued"
+    engine = None
     gc.collect()
-    assert not host_driver.blocks
+    assert not driver.blocks
 
 
-@pytest.mark.gpu
-def test_buffers_streams_and_graphs_on_the_real_driver(seeded_bundle):
-    pytest.importorskip("cuda.bindings")
-    graph = Graph.of(seeded_bundle("fp32"))
-    assert check_execution(standins.plain_tensorrt(), standins.Engine(graph, 3, "cuda"), graph) <= 24 + 8
+def test_a_batch_that_fails_is_an_error_with_tensorrts_cause(trt, graph):
+    engine = opened(graph)
+    trt.fault = "Myelin error in launch."
+    with pytest.raises(FoborError, match=r"could not run a batch\. Myelin error"):
+        engine.run(noise(graph, 20))
 
 
-@pytest.fixture
-def load(trt, host_driver, seeded_bundle, monkeypatch, tmp_path, caplog):
-    """Opens the engine class on a new machine, with the real builder. Gives what it said, and the plans it loaded."""
-    graph = replace(
-        Graph.of(seeded_bundle("fp32")), engine_file=tmp_path / "shipped", engine_built_for=build.built_for(trt, CARD)
-    )
-    build.build(trt, graph, graph.engine_file, CARD, "8.9", 2)
-    plans = []
+@pytest.mark.parametrize(
+    ("gibibytes", "asked", "expected"),
+    [(80, None, 256), (7.4, None, 128), (3.5, None, 64), (7.4, 8, 8), (80, 512, 512)],
+)
+def test_it_builds_for_what_was_asked_or_else_for_what_suits_the_gpu(trt, graph, gibibytes, asked, expected):
+    shrunk = int(gibibytes * 2**30 * (graph.side / 224) ** 2)  # in proportion to this graph's small input
+    assert opened(graph, replace(CARD, memory=shrunk), batch_size=asked).batch_size == expected
+    assert sizes_built(trt) == [expected]
 
-    def deserialise(plan):
-        plans.append(plan)
-        return standins.Checked(standins.Engine(graph, 3, "cpu", host_driver), "ICudaEngine")
 
-    runtime = standins.Checked(SimpleNamespace(deserialize_cuda_engine=deserialise), "Runtime")
-    monkeypatch.setattr(trt, "Runtime", lambda _logger: runtime)
-    monkeypatch.setattr(build, "installed", lambda: ["tensorrt_rtx"])
+def test_a_shortage_that_the_builder_only_warns_of_halves_the_batch_once(trt, graph, caplog):
+    trt.buildable = 100
+    assert [opened(graph).batch_size for _ in range(2)] == [64, 64]
+    assert sizes_built(trt) == [64]
+    assert caplog.text.count("Device memory is insufficient") == 1
 
-    def open_engine(machine, gpu=CARD, **tuning):
-        if machine:
-            monkeypatch.setenv("FOBOR_CACHE", str(tmp_path / machine))
+
+def test_an_engine_that_does_not_fit_now_gives_way_to_a_smaller_one_until_it_does(trt, driver, graph):
+    trt.scratch_a_photo, driver.capacity = 2**17, 2**23
+    assert opened(graph).batch_size == 32
+    gc.collect()
+    driver.capacity = 2**30
+    assert opened(graph).batch_size == 256
+    assert sizes_built(trt) == [256, 32]
+    driver.capacity = 2**16
+    with pytest.raises(FoborError, match="too little free memory for one photo"):
+        opened(graph)
+
+
+def test_the_bundles_engine_serves_a_smaller_batch_only_if_its_scratch_memory_fits(trt, driver, shipped, caplog):
+    assert opened(shipped, batch_size=8).batch_size == 8
+    assert not trt.built
+    trt.scratch_a_photo, driver.capacity = 2**17, 2**23
+    opened(shipped, batch_size=8)
+    assert "more memory than is free" in caplog.text
+    assert opened(shipped, batch_size=4).batch_size == 4
+    assert sizes_built(trt) == [8, 4]
+
+
+@both_kinds
+def test_only_an_own_or_trusted_engine_loads_and_any_other_is_rebuilt_once(trt, shipped, monkeypatch, tmp_path, caplog):
+    def on(machine, gpu=CARD, **options):
+        monkeypatch.setenv("FOBOR_CACHE", str(tmp_path / machine))
         caplog.clear()
-        engine = TensorRtEngine(graph, gpu, EngineOptions(**tuning))
-        assert engine.run(list(probe_pixels(graph.side)))["score"].shape == (3,)
-        return caplog.text, plans[-1] == graph.engine_file.read_bytes()
+        trt.built.clear()
+        opened(shipped, gpu, **options)
+        return caplog.text, sizes_built(trt)
 
-    return open_engine
+    assert on("cache") == on("trusting", trust_engine=True) == ("", [])
+    for machine, gpu, options, cause in (
+        ("elsewhere", CARD, {}, "compiled elsewhere"),
+        ("other card", replace(CARD, capability="8.0", name="another"), {"trust_engine": True}, "is for TensorRT"),
+        ("cache", CARD, {"batch_size": 300}, "batches of up to 256"),
+    ):
+        said, built = on(machine, gpu, **options)
+        assert cause in said
+        assert len(built) == 1
+        assert on(machine, gpu, **options) == ("", [])
 
 
-def test_only_an_own_or_trusted_engine_loads_and_any_other_is_rebuilt_once(load):
-    assert load(None) == ("", True)
-    assert load("trusting", trust_engine=True) == ("", True)
-    said, shipped = load("elsewhere")
-    assert "compiled elsewhere" in said
-    assert not shipped
-    assert load("elsewhere") == ("", False)
-    said, shipped = load("other card", replace(CARD, capability="8.0"), trust_engine=True)
-    assert "engine is for TensorRT-RTX" in said
-    assert not shipped
+@both_kinds
+def test_damaged_files_in_the_cache_are_made_again(trt, graph):
+    opened(graph)
+    gc.collect()
+    for path in (files := list(cache.section(build.SECTION).iterdir())):
+        path.write_bytes(b"damaged")
+    opened(graph)
+    assert len(files) == 2, "an engine, and its timings or kernels"
+    assert b"damaged" not in [path.read_bytes() for path in files]
+
+
+@only_rtx
+def test_tensorrt_rtx_compiles_its_kernels_on_the_first_start_only(trt, graph):
+    engines = [opened(graph) for _ in range(3)]
+    assert (len(engines), trt.compiled) == (3, 1)
+    opened(graph, replace(CARD, name="another card"))
+    assert (len(trt.built), trt.compiled) == (1, 2)
+
+
+@only_rtx
+def test_tensorrt_rtx_is_offered_a_card_that_it_has_no_name_for(trt, cards):
+    with pytest.raises(FoborError, match=r"only 8\.0, 8\.9"):
+        build.compute_capability(trt, "9.0")
+    cards[0] = replace(CARD, capability="9.0")
+    assert build.compute_capability(trt, "9.0") == trt.ComputeCapability.CURRENT
+
+
+def test_a_driver_older_than_tensorrts_cuda_is_named(trt, cards, graph, monkeypatch):
+    installed = {"tensorrt_cu13_bindings"}
+    monkeypatch.setattr(build, "metadata", SimpleNamespace(distributions=lambda name: installed & {name}))
+    assert why_unavailable(TensorRtEngine, "cuda") is None
+    cards[0] = replace(CARD, cuda=12)
+    for attempt in (lambda: open_engines(graph, "cuda", "tensorrt", EngineOptions()), lambda: opened(graph)):
+        with pytest.raises(FoborError, match=r"needs NVIDIA driver 580 or later.*tensorrt-cu12"):
+            attempt()
+    installed.clear()  # as on a Jetson, where TensorRT comes with the system
+    assert why_unavailable(TensorRtEngine, "cuda") is None
+
+
+def test_a_runtime_that_does_not_start_is_an_error_about_the_driver(trt, graph, monkeypatch):
+    def refuse(logger):
+        logger.log(trt.ILogger.Severity.ERROR, "CUDA initialization failure with error: 35")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(trt, "Runtime", refuse)
+    with pytest.raises(FoborError, match=r"could not start. CUDA initialization failure.*driver 580"):
+        opened(graph)

@@ -1,26 +1,38 @@
 """Building a TensorRT engine from an ONNX graph. One strongly typed builder serves 10.3, 11 and TensorRT-RTX."""
 
 import importlib
-from functools import cache as once
+from collections.abc import Mapping
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from fobor import cache
 from fobor.errors import FoborError, check
 from fobor.progress import log
 from fobor.runtime.bundle import INPUT
-from fobor.runtime.engines.base import Graph, OutOfMemoryError
-from fobor.runtime.machine import Gpu
+from fobor.runtime.engines.base import Graph
+from fobor.runtime.engines.tensorrt.messages import create, logger, messages
+from fobor.runtime.machine import Gpu, OutOfMemoryError, gpus, why_driver_lacks
 from fobor.storage import digest, file_digest, replacing
 
 MODULES = ("tensorrt", "tensorrt_rtx")
 NOT_INSTALLED = 'TensorRT is not installed. Run: pip install ".[trt]", or ".[trt-rtx]" for an RTX card'
 SECTION = "engines"
 
+# For each tensor, the shape of one photo's part of it.
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
 
 def installed() -> list[str]:
     return [name for name in MODULES if find_spec(name)]
+
+
+def why_driver_is_too_old(module: str) -> str | None:
+    """pip installs TensorRT for CUDA 13 unless told otherwise. One that came with the system suits its driver."""
+    if not any(metadata.distributions(name=f"{module}_cu13_bindings")) or not (reason := why_driver_lacks(13)):
+        return None
+    return f'{reason}, or uninstall it and run: pip install ".[gpu-cuda12]" {module.replace("_", "-")}-cu12'
 
 
 def import_tensorrt(gpu: Gpu | None, capability: str | None = None) -> Any:
@@ -28,6 +40,8 @@ def import_tensorrt(gpu: Gpu | None, capability: str | None = None) -> Any:
     names = installed()
     check(bool(names), f"{NOT_INSTALLED}.")
     if gpu and capability in (None, gpu.capability):
+        if reason := why_driver_is_too_old(names[0]):
+            raise FoborError(f"TensorRT can't be used: {reason}")
         return importlib.import_module(names[0])
     check(
         "tensorrt_rtx" in names,
@@ -42,12 +56,14 @@ def is_rtx(trt: Any) -> bool:
 
 
 def compute_capability(trt: Any, capability: str) -> Any:
-    """TensorRT-RTX's name for a capability such as "8.9"."""
+    """TensorRT-RTX's name for a capability such as "8.9". It may still accept a card here that it has no name for."""
     known = {
         f"{name[2:-1]}.{name[-1]}": value
         for name, value in trt.ComputeCapability.__members__.items()
         if name[:2] == "SM"
     }
+    if capability not in known and any(gpu.capability == capability for gpu in gpus()):
+        return trt.ComputeCapability.CURRENT
     check(
         capability in known,
         f"TensorRT-RTX does not build for compute capability {capability}, only {', '.join(known)}.",
@@ -63,84 +79,78 @@ def built_for(trt: Any, gpu: Gpu | None, capability: str | None = None) -> str:
     return f"TensorRT {trt.__version__}, {gpu.name}"
 
 
-@once
-def logger(trt: Any) -> Any:
-    """TensorRT keeps the first logger that it is given for the life of the process. This one collects its errors."""
-
-    class Collector(trt.ILogger):
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.errors: list[str] = []
-
-        def log(self, severity: Any, message: str) -> None:
-            if severity in (trt.ILogger.Severity.ERROR, trt.ILogger.Severity.INTERNAL_ERROR):
-                self.errors.append(message)
-
-    return Collector()
-
-
-def failure(trt: Any, what: str) -> FoborError:
-    """TensorRT signals failure by False or None, and tells only its logger why."""
-    errors = logger(trt).errors
-    cause = " ".join(" ".join(errors[-3:]).split())
-    errors.clear()
-    starved = any(sign in cause.lower() for sign in ("out of memory", "outofmemory", "insufficient"))
-    return (OutOfMemoryError if starved else FoborError)(f"TensorRT could not {what}. {cause}".strip())
-
-
 def parse(trt: Any, builder: Any, graph: Graph) -> tuple[Any, Any]:
     """The network with only the graph's wanted outputs, and the parser, which owns its weights until it is built."""
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger(trt))
+    messages.clear()
     if not parser.parse_from_file(str(graph.path)):
-        raise failure(trt, "read the graph")
+        raise messages.failure("read the graph")
+    messages.check_arithmetic()
     for output in [network.get_output(index) for index in range(network.num_outputs)]:
         if output.name not in graph.outputs:
             network.unmark_output(output)
     return network, parser
 
 
-def batch_profile(builder: Any, graph: Graph, largest: int) -> Any:
-    profile = builder.create_optimization_profile()
-    profile.set_shape(INPUT, *((batch, graph.side, graph.side, 3) for batch in (1, largest, largest)))
-    return profile
-
-
-def configure(trt: Any, builder: Any, graph: Graph, largest: int, capability: str | None) -> Any:
-    config = builder.create_builder_config()
+def configure(trt: Any, builder: Any, inputs: Shapes, largest: int, capability: str | None) -> Any:
+    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     config.clear_flag(trt.BuilderFlag.TF32)  # its 10 bits are too few for the head
-    config.add_optimization_profile(batch_profile(builder, graph, largest))
+    for name, shape in inputs.items():
+        profile.set_shape(name, *((batch, *shape) for batch in (1, largest, largest)))
+    if config.add_optimization_profile(profile) < 0:
+        raise messages.failure(f"plan for batches of {largest}")
     if is_rtx(trt) and capability:
         config.num_compute_capabilities = 1
-        config.set_compute_capability(compute_capability(trt, capability), 0)
+        if not config.set_compute_capability(compute_capability(trt, capability), 0):
+            raise messages.failure(f"build for compute capability {capability}")
     return config
 
 
+def attach_timings(config: Any, path: Path) -> Any:
+    """The kernel timings of earlier builds, or an empty cache if those are damaged or from another device."""
+    for saved in (path.read_bytes() if path.exists() else b"", b""):
+        timings = config.create_timing_cache(saved)
+        if timings is not None and config.set_timing_cache(timings, False):
+            return timings
+    raise messages.failure("make a timing cache")
+
+
 def build(
-    trt: Any, graph: Graph, path: Path, gpu: Gpu | None, capability: str | None, largest: int | None = None
+    trt: Any,
+    graph: Graph,
+    path: Path,
+    gpu: Gpu | None,
+    capability: str | None,
+    largest: int | None = None,
+    feeding: Shapes | None = None,
 ) -> None:
-    """Write an engine for batches of 1 to `largest`, or fewer if the GPU can't hold that, and record it as our own."""
-    builder = trt.Builder(logger(trt))
+    """Write an engine for batches of 1 to `largest`, or fewer if the GPU can't hold that, and record it as our own.
+
+    `feeding` has the shapes that the engine before it in a chain gives. The first engine takes pixels.
+    """
+    builder = create(trt, "Builder")
     network, _parser = parse(trt, builder, graph)
-    largest = largest or graph.default_batch(on_gpu=True)
-    timings = cache.section(SECTION) / f"{digest(built_for(trt, gpu, capability))}.timings"
+    shapes = feeding or {INPUT: (graph.side, graph.side, 3)}
+    inputs = {name: shapes[name] for name in (network.get_input(index).name for index in range(network.num_inputs))}
+    largest = largest or graph.gpu_batch(gpu if gpu and capability == gpu.capability else None)
+    timings_path = cache.section(SECTION) / f"{digest(built_for(trt, gpu, capability))}.timings"
     while True:
-        config = configure(trt, builder, graph, largest, capability)
-        if not is_rtx(trt):  # which times no kernels
-            timing_cache = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
-            config.set_timing_cache(timing_cache, False)
+        config = configure(trt, builder, inputs, largest, capability)
+        timings = None if is_rtx(trt) else attach_timings(config, timings_path)  # TensorRT-RTX times no kernels
         if (plan := builder.build_serialized_network(network, config)) is not None:
             break
-        error = failure(trt, "build the engine")
+        error = messages.failure("build the engine")
         if largest == 1 or not isinstance(error, OutOfMemoryError):
             raise error
         largest //= 2
         log.warning("The GPU has too little memory for that engine; building one for batches of %d.", largest)
+    messages.check_arithmetic()
     with replacing(path) as file:
         file.write(memoryview(plan))
-    if not is_rtx(trt):
-        with replacing(timings) as file:
-            file.write(memoryview(timing_cache.serialize()))
+    if timings is not None:
+        with replacing(timings_path) as file:
+            file.write(memoryview(timings.serialize()))
     _own_mark(path).touch()
 
 
