@@ -1,11 +1,12 @@
 """OpenVINO: the faster CPU engine on x86 with VNNI."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from queue import SimpleQueue
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,9 +32,15 @@ def import_openvino() -> ModuleType:
 class OpenVinoEngine(Engine):
     name = "openvino"
     devices = ("cpu",)
+    _started_in: ClassVar[int | None] = None  # OpenVINO keeps its thread pools for the life of the process
 
     @classmethod
     def why_unavailable(cls, device: str) -> str | None:
+        if cls._started_in not in (None, os.getpid()):
+            return (
+                "it was started before this process forked, and its threads are gone. "
+                "Use --engine auto, or load the detector after the fork"
+            )
         return None if find_spec("openvino") else 'it is not installed. On x86, run: pip install ".[cpu]"'
 
     @classmethod
@@ -43,7 +50,7 @@ class OpenVinoEngine(Engine):
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         super().__init__(graph, gpu, options)
-        self.ov = import_openvino()
+        self.ov, OpenVinoEngine._started_in = import_openvino(), os.getpid()
         self.version = self.ov.__version__
         config = {
             # Left to itself it would run the head in bf16, which scores near 1 / C do not survive.
