@@ -51,6 +51,11 @@ class Context:
             return psutil.virtual_memory().available
         return call(driver.cuMemGetInfo)
 
+    def kernels(self, owner: object, code: bytes, *names: str) -> list[Any]:
+        """The named kernels of a compiled module, which stays loaded while `owner` lives."""
+        module = self.owned(owner, call(driver.cuModuleLoadData, code), driver.cuModuleUnload)
+        return [call(driver.cuModuleGetFunction, module, name.encode()) for name in names]
+
     def owned(self, owner: object, handle: Any, release: Callable[[Any], Any], at_exit: bool = False) -> Any:
         """`handle`, to be released in this context when `owner` goes."""
         weakref.finalize(owner, self._release, release, handle).atexit = at_exit

@@ -18,6 +18,12 @@ class OutOfMemoryError(FoborError):
     """The device can't hold this batch."""
 
 
+def cause_of(error: Exception) -> str:
+    """Any library's error as a clause on one line."""
+    text = " ".join(str(error).split()).rstrip(".")
+    return text if isinstance(error, FoborError) else f"{type(error).__name__}: {text[:400]}"
+
+
 @dataclass(frozen=True)
 class Gpu:
     """`memory` is in bytes, and `cuda` is the newest major version of CUDA that its driver runs."""

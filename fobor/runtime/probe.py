@@ -66,7 +66,3 @@ class Probe:
                 raise FoborError(f"it fails this bundle's probe on {engine.device}: {fault}.")
         with suppress(FoborError, OSError):
             (cache.section("probes") / key).touch()
-
-
-def verify(bundle: Bundle, engine: Engine) -> None:
-    Probe(bundle).verify(engine)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import numpy as np
 from typing_extensions import Self
 
-from fobor.errors import FoborError
 from fobor.progress import log
 from fobor.runtime.bundle import GRAPH, SERVED, TRT_ENGINE, Bundle
 from fobor.runtime.machine import Gpu, OutOfMemoryError, usable_cores
@@ -26,12 +25,6 @@ GPU_BYTES_A_PIXEL = 1024
 def joined(batches: Iterable[Outputs]) -> Outputs:
     parts = list(batches)
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def cause_of(error: Exception) -> str:
-    """Any library's error as a clause on one line."""
-    text = " ".join(str(error).split()).rstrip(".")
-    return text if isinstance(error, FoborError) else f"{type(error).__name__}: {text[:400]}"
 
 
 @dataclass(frozen=True)

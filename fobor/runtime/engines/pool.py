@@ -4,6 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,16 +13,18 @@ from fobor.errors import FoborError
 from fobor.progress import log
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.engines import Candidates
-from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs, cause_of
+from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
+from fobor.runtime.machine import cause_of
 from fobor.runtime.photos.loader import Loader
-from fobor.runtime.probe import Probe
+from fobor.runtime.photos.pixels import DevicePhoto, Pixels, device_of, on_host
+from fobor.runtime.probe import Probe, disagreement
 from fobor.runtime.streams import batched, threaded_map
 
 T = TypeVar("T")
 
 
 class EnginePool:
-    """All the lanes of some engines. A batch goes to whichever is free, which shares a run among GPUs."""
+    """All the lanes of some engines. A batch goes to whichever is free, or if it lies on a GPU, to that GPU's."""
 
     def __init__(self, engines: list[Engine]) -> None:
         self.engines = engines
@@ -30,10 +33,13 @@ class EnginePool:
         self._free = [engine for lane in range(self.count) for engine in engines if lane < engine.lanes]
         self._freed = threading.Condition()
 
-    def run(self, photos: Sequence[np.ndarray]) -> Outputs:
+    def run(self, photos: Sequence[Pixels]) -> Outputs:
+        device = device_of(photos)
+        suited = [engine for engine in self.engines if engine.gpu and engine.gpu.index == device] or self.engines
         with self._freed:
-            self._freed.wait_for(lambda: self._free)
-            engine = self._free.pop()
+            while not (engine := next((free for free in reversed(self._free) if free in suited), None)):
+                self._freed.wait()
+            self._free.remove(engine)
         try:
             return engine.run(photos)
         finally:
@@ -79,17 +85,23 @@ class ServingPool:
     def batch_size(self) -> int:
         return self._current()[1].batch_size
 
-    def run(self, photos: Sequence[np.ndarray]) -> Outputs:
-        return self._with_fallback(lambda pool: pool.run(photos))
+    def run(self, photos: Sequence[Pixels]) -> Outputs:
+        return self._with_fallback(EnginePool.run, photos)
 
     def warm_up(self) -> None:
-        self._with_fallback(lambda pool: [engine.warm_up() for engine in pool.engines])
+        self._with_fallback(lambda pool, _: [engine.warm_up() for engine in pool.engines], [])
 
     def _open(self, options: EngineOptions) -> EnginePool:
-        engines = self._candidates.open_next(options, self._probe.verify)
-        if self._options.throughput and engines[0].name == "pytorch":
-            self._loader.use_gpus([each.gpu.index for each in engines if each.gpu])
-        return EnginePool(engines)
+        pool = EnginePool(self._candidates.open_next(options, self._probe.verify))
+        if self._options.throughput:
+            gpus = [engine.gpu for engine in pool.engines if engine.gpu]
+            self._loader.use_gpus(gpus, partial(self._verify_feeding, pool))
+        return pool
+
+    def _verify_feeding(self, pool: EnginePool, photos: list[DevicePhoto], pixels: np.ndarray) -> None:
+        """An engine must give the same for photos that lie on its GPU as for copies on the host."""
+        if fault := disagreement(pool.run(photos), pool.run(list(pixels)), self._probe.tolerance):
+            raise FoborError(f"when {pool.engines[0].name} is given photos on the GPU, {fault}.")
 
     def _current(self) -> tuple[int, EnginePool]:
         with self._changing:
@@ -97,11 +109,13 @@ class ServingPool:
                 raise FoborError(self._failure)
             return self._generation, self._pool
 
-    def _with_fallback(self, work: Callable[[EnginePool], T]) -> T:
+    def _with_fallback(self, work: Callable[[EnginePool, Sequence[Pixels]], T], photos: Sequence[Pixels]) -> T:
         while True:
             generation, pool = self._current()
+            if not self._loader.decoder:  # it has stopped since these were decoded, or this engine is not on a GPU
+                photos = on_host(photos)
             try:
-                return work(pool)
+                return work(pool, photos)
             except Exception as error:  # native libraries raise every kind of error
                 if not self._candidates.auto:
                     self._candidates.give_up(error)
@@ -116,6 +130,7 @@ class ServingPool:
                 return
             self._candidates.give_up(failure)
             self._generation, self._pool, self._failure = generation + 1, None, str(failure)
+            self._loader.decoder = None
             gc.collect()
             try:
                 # The run keeps the threads that it has, which may be too few to fill an engine's one-core lanes.

@@ -1,6 +1,7 @@
-"""Photos to framed pixels: in the decode workers, or for plain JPEGs on a GPU's hardware decoder."""
+"""Photos to preprocessed pixels: in the decode workers, or for plain JPEGs on the GPUs that will score them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -8,7 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fobor.progress import log
+from fobor.runtime.machine import Gpu, cause_of, gpu_extra
 from fobor.runtime.photos.decode import Source
+from fobor.runtime.photos.pixels import DevicePhoto, Pixels
 from fobor.runtime.photos.plain import PlainJpeg, load_unless_plain
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import Preprocessing
@@ -16,44 +19,69 @@ from fobor.runtime.photos.worker import Failure
 from fobor.runtime.streams import batched, threaded_map
 
 if TYPE_CHECKING:
-    from fobor.runtime.photos.nvjpeg import GpuDecoder
+    from fobor.runtime.photos.gpu_decoder import GpuDecoder
 
-# Reading is so quick that with smaller jobs, handing them out is the limit.
+# Reading headers is so quick that with smaller jobs, handing them out is the limit.
 READ_AT_ONCE = 32
 
 
 class Loader:
+    """`why_on_cpu` says why the GPU decoder did not start, or has stopped."""
+
     def __init__(self, preprocessing: Preprocessing, pool: DecodePool) -> None:
         self.preprocessing, self.pool = preprocessing, pool
         self.decoder: GpuDecoder | None = None
+        self.why_on_cpu: str | None = None
+        self.find_gaps = True
+        self._stopping = threading.Lock()
 
-    def use_gpus(self, indices: Sequence[int]) -> None:
-        """Decode on these GPUs, if they can."""
-        if not indices:
+    def use_gpus(self, gpus: Sequence[Gpu], verify: Callable[[list[DevicePhoto], np.ndarray], None]) -> None:
+        """Decode on these GPUs, if the decoder starts and passes its probe. With none, decode in the workers.
+
+        `verify` gets photos on each GPU with a copy of their pixels, and raises if an engine can't take them.
+        """
+        self.decoder = None
+        if not gpus or self.why_on_cpu:
             return
         try:
-            from fobor.runtime.photos.nvjpeg import GpuDecoder
+            from fobor.runtime.photos.gpu_decoder import GpuDecoder
+            from fobor.runtime.photos.gpu_probe import DecoderProbe
 
-            self.decoder = GpuDecoder(self.preprocessing, indices)
-        except Exception as error:  # a package, the library, the hardware or Triton's C compiler may be missing
-            log.debug("JPEGs are decoded on the CPU: %s", error)
+            decoder, probe = GpuDecoder(self.preprocessing, gpus), DecoderProbe(self.preprocessing)
+            for photos in {batch[0].device: batch for batch in probe.verify(decoder)}.values():
+                verify(photos, probe.download(photos))
+            self.find_gaps, self.decoder = not probe.is_safe_with_gaps(decoder), decoder
+        except ImportError as error:
+            self._stop(f'{error}. Run: pip install ".[{gpu_extra()}]"')
+        except Exception as error:  # native libraries raise every kind of error
+            self._stop(cause_of(error))
 
-    def map(self, sources: Iterable[Source], batch: int) -> Iterator[np.ndarray | Failure]:
+    def map(self, sources: Iterable[Source], batch: int) -> Iterator[Pixels | Failure]:
         """Each photo's pixels, in order, for a reader that takes `batch` at a time."""
-        if not self.decoder:
+        if not (decoder := self.decoder):
             return self.pool.map(self.preprocessing.load, sources, ahead=2 * batch)
-        read = self.pool.map(partial(load_unless_plain, self.preprocessing), sources, 2 * batch, READ_AT_ONCE)
-        lanes = self.decoder.lanes
-        return chain.from_iterable(
-            threaded_map(partial(self._finish, self.decoder), batched(read, batch), lanes, lanes)
-        )
+        job = partial(load_unless_plain, self.preprocessing, self.find_gaps)
+        read = batched(self.pool.map(job, sources, 2 * batch, READ_AT_ONCE), batch)
+        return chain.from_iterable(threaded_map(self._finish, read, decoder.lanes, decoder.lanes))
 
-    def _finish(
-        self, decoder: "GpuDecoder", batch: list[np.ndarray | PlainJpeg | Failure]
-    ) -> list[np.ndarray | Failure]:
+    def _finish(self, batch: list[np.ndarray | PlainJpeg | Failure]) -> list[Pixels | Failure]:
         jpegs = [item for item in batch if isinstance(item, PlainJpeg)]
-        pixels = decoder.load(jpegs) if jpegs else None
-        loaded = (
-            self.pool.map(self.preprocessing.load, [jpeg.data for jpeg in jpegs]) if pixels is None else iter(pixels)
-        )
+        photos = self._decode(jpegs)
+        refused = [jpeg.source for jpeg, photo in zip(jpegs, photos, strict=True) if not photo]
+        by_workers = self.pool.map(self.preprocessing.load, refused)
+        loaded = (photo or next(by_workers) for photo in photos)
         return [next(loaded) if isinstance(item, PlainJpeg) else item for item in batch]
+
+    def _decode(self, jpegs: list[PlainJpeg]) -> Sequence[DevicePhoto | None]:
+        try:
+            if jpegs and (decoder := self.decoder):
+                return decoder.load(jpegs)
+        except Exception as error:
+            self._stop(cause_of(error))
+        return [None] * len(jpegs)
+
+    def _stop(self, cause: str) -> None:
+        with self._stopping:
+            if not self.why_on_cpu:
+                log.warning("JPEGs are decoded on the CPU, since the GPU decoder can't be used: %s", cause)
+            self.decoder, self.why_on_cpu = None, self.why_on_cpu or cause

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from fobor.runtime import engines, machine
+from fobor.runtime.engines import onnxruntime
 from fobor.runtime.engines.tensorrt import build
 from fobor.runtime.engines.tensorrt.messages import messages
 from tests.runtime.engines.standins.driver import CARD, HostDriver
+from tests.runtime.engines.standins.onnxruntime import OnnxRuntimeGpu
 
 
 @pytest.fixture
@@ -42,4 +44,31 @@ def trt(driver, monkeypatch, request):
     monkeypatch.setattr(build, "installed", lambda: ["tensorrt_rtx" if standin.rtx else "tensorrt"])
     monkeypatch.setattr(build, "importlib", SimpleNamespace(import_module=lambda _name: standin))
     monkeypatch.setattr(messages, "_logged", set())
+    return standin
+
+
+@pytest.fixture(scope="session")
+def host_kernels(tmp_path_factory):
+    from tests.runtime.engines.standins.codec import compile_for_host
+
+    return compile_for_host(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture
+def codec(driver, host_kernels, monkeypatch):
+    """nvImageCodec's CPU back end, made to look like its GPU ones."""
+    from fobor.runtime.photos import gpu_decoder
+    from tests.runtime.engines.standins.codec import Codec
+
+    standin, driver.kernels = Codec(driver), host_kernels
+    monkeypatch.setattr(gpu_decoder, "import_nvimgcodec", lambda: standin)
+    monkeypatch.setattr(gpu_decoder, "LANES", 2)
+    return standin
+
+
+@pytest.fixture
+def ort(driver, monkeypatch):
+    standin = OnnxRuntimeGpu(driver)
+    monkeypatch.setattr(onnxruntime, "import_onnxruntime", lambda: standin)
+    monkeypatch.setattr(engines.OnnxRuntimeEngine, "devices", ("cpu", "cuda"))
     return standin

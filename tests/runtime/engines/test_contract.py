@@ -68,6 +68,20 @@ def test_it_passes_the_probe_and_names_photos(seeded_bundle, choice):
     assert [result.label for result in results] == ["class 2", "class 0", "class 1"]
 
 
+@pytest.mark.gpu
+def test_it_takes_photos_from_the_gpu_decoder(seeded_bundle, choice, tmp_path):
+    pytest.importorskip("nvidia.nvimgcodec")
+    bundle, paths = seeded_bundle("fp16", True), [tmp_path / f"{n}.{'jpg' if n % 7 else 'png'}" for n in range(150)]
+    for number, path in enumerate(paths):
+        class_photo(number % 3, number, 42, 32).save(path, quality=95)
+    scores = []
+    for throughput in (False, True):
+        with fobor.Detector.load(bundle.folder, throughput=throughput, workers=2, **choice) as detector:
+            scores.append([result.score for result in detector.predict(paths)])
+            assert bool(detector.loader.decoder) == (throughput and choice["device"] == "cuda")
+    np.testing.assert_allclose(*scores, atol=bundle.manifest.probe_tolerance)
+
+
 def test_the_terms_add_up_to_the_score(seeded_bundle, choice):
     bundle = seeded_bundle("fp32")
     got = open_engines(Graph.of(bundle, SERVED + EXPLAINED), options=EngineOptions(), **choice)[0].run(

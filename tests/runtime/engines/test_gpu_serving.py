@@ -1,0 +1,148 @@
+"""From files to results on stand-in GPUs: the decoder feeds each engine on the device."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import fobor
+from bench.seeded import class_photo
+from fobor.runtime.engines import torch_runner, why_unavailable
+from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
+from fobor.runtime.engines.tensorrt import TensorRtEngine
+from fobor.runtime.photos.pixels import DevicePhoto, device_of
+from tests.helpers import run_python
+from tests.runtime.engines.samples import CPU_INT8
+from tests.runtime.engines.standins.driver import CARD
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """JPEGs, of which every fifth is a PNG instead."""
+    folder = tmp_path_factory.mktemp("photos")
+    paths = [folder / f"{number}.{'png' if number % 5 == 2 else 'jpg'}" for number in range(40)]
+    for number, path in enumerate(paths):
+        class_photo(number % 3, number, 42, 32).save(path, quality=95)
+    return paths
+
+
+@pytest.fixture(scope="module")
+def expected(seeded_bundle, files):
+    with fobor.Detector.load(seeded_bundle("fp32").folder, device="cpu", workers=1) as detector:
+        return {result.path: result.score for result in detector.predict(files)}
+
+
+@pytest.fixture
+def load(seeded_bundle, codec):
+    return lambda **choice: fobor.Detector.load(
+        seeded_bundle("fp32").folder, batch_size=12, workers=1, throughput=True, **choice
+    )
+
+
+def assert_right(results, expected):
+    np.testing.assert_allclose([result.score for result in results], [expected[r.path] for r in results], atol=0.05)
+
+
+@pytest.mark.parametrize("engine", ["tensorrt", "onnxruntime"])
+def test_jpegs_reach_the_engine_with_no_trip_through_the_host(load, trt, ort, driver, files, expected, engine):
+    jpegs = [path for path in files if path.suffix == ".jpg"]
+    with load(engine=engine) as detector:
+        driver.copied.clear()
+        assert_right(detector.predict(jpegs), expected)
+        square = 3 * 32 * 32
+        assert driver.copied["within"] == len(jpegs) * square
+        assert driver.copied["up"] + driver.copied["down"] < len(jpegs) * square / 10, "only plans and scores"
+        assert_right(detector.predict(files), expected)
+
+
+def test_each_gpu_scores_the_photos_that_it_decoded(load, trt, cards, driver, files, expected, monkeypatch):
+    cards.append(replace(CARD, index=1))
+    with load() as detector:
+        used, execute = set(), TensorRtEngine.execute
+        monkeypatch.setattr(TensorRtEngine, "execute", lambda self, x: used.add(self.gpu.index) or execute(self, x))
+        assert_right(detector.predict(files * 2), expected)
+    assert used == {0, 1}
+    assert not driver.copied["across"]
+
+
+def test_a_gpu_that_dies_in_a_run_loses_no_row(load, trt, ort, driver, files, expected, caplog):
+    with load() as detector:
+        stream = detector.stream(files * 4)
+        results = [next(stream)]
+        driver.failed = True
+        ort.InferenceSession = lambda path, options, providers, real=ort.InferenceSession, **keywords: (
+            1 / 0 if len(providers) > 1 else real(path, options, providers, **keywords)
+        )
+        results += stream
+        assert detector.describe()["device"] == "cpu"
+    assert [result.path for result in results] == list(map(str, files * 4))
+    assert_right(results, expected)
+    assert "Passing over tensorrt on cuda: CUDA failed" in caplog.text
+
+
+def test_the_next_gpu_engine_is_fed_on_the_device_too(load, trt, ort, driver, files, expected):
+    with load() as detector:
+        trt.fault = "an internal error"
+        assert_right(detector.predict(files), expected)
+        driver.copied.clear()
+        assert_right(detector.predict(files), expected)
+        assert detector.describe()["engine"] == "onnxruntime"
+    assert driver.copied["within"]
+
+
+def test_an_engine_that_misreads_device_photos_is_fed_from_the_host(load, trt, files, expected, monkeypatch, caplog):
+    def execute(engine, photos, real=TensorRtEngine.execute):
+        outputs = real(engine, photos)
+        return outputs if device_of(photos) is None else outputs | {"score": outputs["score"] + 5}
+
+    monkeypatch.setattr(TensorRtEngine, "execute", execute)
+    with load() as detector:
+        assert_right(detector.predict(files), expected)
+    assert "when tensorrt is given photos on the GPU" in caplog.text
+
+
+def test_onnx_runtime_takes_a_cpus_bundle_without_tf32_and_prints_nothing(trt, ort, capsys):
+    with fobor.Detector.load(CPU_INT8) as detector:
+        assert (detector.engines[0].name, detector.engines[0].gpu) == ("onnxruntime", CARD)
+    assert ort.settings["use_tf32"] == 0
+    assert not capsys.readouterr().out
+
+
+def test_a_driver_older_than_onnx_runtimes_cuda_is_named(ort, cards):
+    assert why_unavailable(OnnxRuntimeEngine, "cuda") is None
+    cards[0] = replace(CARD, cuda=12)
+    assert "driver 580 or later" in why_unavailable(OnnxRuntimeEngine, "cuda")
+
+
+def test_pytorch_is_handed_the_batch_where_it_lies(driver, monkeypatch):
+    def as_tensor(array, device):
+        interface = array.__cuda_array_interface__
+        memory = driver.view(interface["data"][0], np.prod(interface["shape"]), device.index)
+        return memory.view(interface["typestr"]).reshape(interface["shape"])
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device))
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
+    address = driver.allocate(pixels.nbytes, 0)
+    driver.view(address, pixels.nbytes, 0)[:] = pixels.ravel()
+    first, last = (DevicePhoto(0, address + row * pixels[0].nbytes, driver, None) for row in (0, 2))
+    lane = torch_runner._Lane(torch.device("cuda", 0), 8)
+    np.testing.assert_array_equal(lane.upload([last, first, pixels[1], last]), pixels[[2, 0, 1, 2]])
+    np.testing.assert_array_equal(lane.upload([first, last]), pixels[[0, 2]])
+
+
+def test_pytorch_captures_without_tf32_and_leaves_the_programs_setting():
+    with torch_runner.without_tf32():
+        assert not torch.backends.cudnn.allow_tf32
+        assert not torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_the_gpu_path_imports_no_torch(driver):
+    ran = run_python(
+        "import sys, fobor.runtime.photos.gpu_probe, fobor.runtime.engines.tensorrt.loading\n"
+        "print('torch' in sys.modules, 'triton' in sys.modules)"
+    )
+    assert ran.stdout == "False False\n", ran.stderr
