@@ -1,17 +1,29 @@
 """`fobor info`: which devices and engines are usable here, and what a bundle holds."""
 
 import platform
+from collections.abc import Iterable
 from typing import Any
 
 from fobor import __version__
+from fobor.errors import FoborError
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.engines import ENGINES, why_unavailable
 from fobor.runtime.machine import gpus, usable_cores
-from fobor.storage import PathLike
+from fobor.storage import PathLike, as_paths
 
 
-def info(bundle: PathLike | None = None) -> dict[str, Any]:
-    """An engine's `obstacle` is None where it is usable, and otherwise says why not and what to install."""
+def info(
+    bundle: PathLike | None = None, *, check: bool = False, photos: PathLike | Iterable[PathLike] = ()
+) -> dict[str, Any]:
+    """An engine's `obstacle` is None where it is usable, and otherwise says why not and what to install.
+
+    With `check`, `checks` has each usable engine's scores beside float32's, on `photos` or on generated JPEGs.
+    """
+    photos = as_paths(photos)
+    if check and not bundle:
+        raise FoborError("--check needs a bundle to run. Use: fobor info --check BUNDLE")
+    if photos and not check:
+        raise FoborError("photos are only for --check. Add it, or leave them out.")
     found: dict[str, Any] = {
         "version": __version__,
         "devices": {
@@ -41,4 +53,8 @@ def info(bundle: PathLike | None = None) -> dict[str, Any]:
             **{name: getattr(calibration, name) for name in ("accept", "threshold")},
             "megabytes": round(opened.size / 1e6, 1),
         }
+        if check:
+            from fobor.analysis.checking import check_engines
+
+            found["checks"] = check_engines(opened, photos)
     return found

@@ -1,9 +1,6 @@
 """`fobor bench`: a bundle's speed and memory on each usable engine, each measured in a fresh process."""
 
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -16,16 +13,16 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from fobor.analysis.isolation import in_new_process
 from fobor.errors import FoborError, check
 from fobor.progress import progress
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.detector import Detector
-from fobor.runtime.engines import ENGINES, why_unavailable
+from fobor.runtime.engines import usable_engines
 from fobor.runtime.photos.walk import Walk
 from fobor.storage import PathLike
 
 MOST_PHOTOS = 2048
-MEASURE = "import sys; sys.path[:] = sys.argv[1:]; from fobor.analysis.speed import measure; measure()"
 
 
 @dataclass(frozen=True)
@@ -52,50 +49,45 @@ def synthetic_photo(seed: int, width: int = 500, height: int = 375) -> Image.Ima
     return image
 
 
+def sample_photos(photos: Iterable[PathLike], most: int, folder: Path) -> list[str]:
+    """The first photos under `photos`, or if none are named, JPEGs that are generated in `folder`."""
+    walk = Walk(photos)
+    paths = list(islice(walk, most))
+    check(bool(paths) or not walk.paths, "there are no photos in those folders. Check the path, or leave it out.")
+    for seed in range(0 if paths else 16):
+        synthetic_photo(seed).save(path := str(folder / f"{seed}.jpg"), quality=90)
+        paths.append(path)
+    return paths
+
+
 def bench(bundle: PathLike, photos: Iterable[PathLike] = (), *, seconds: float = 5.0) -> list[Timing]:
     """On the photos under `photos`, or on generated JPEGs. Each engine's throughput is timed for `seconds`."""
     check(0 < seconds <= 3600, f"seconds is {seconds:g}. Use up to 3600.")
     Bundle.open(bundle)
-    walk = Walk(photos)
-    paths = list(islice(walk, MOST_PHOTOS))
-    check(bool(paths) or not walk.paths, "there are no photos in those folders. Check the path, or leave it out.")
-    usable = [(name, kind) for name, row in ENGINES.items() for kind in row.devices if not why_unavailable(row, kind)]
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(0 if paths else 16):
-            synthetic_photo(seed).save(path := str(Path(folder) / f"{seed}.jpg"), quality=90)
-            paths.append(path)
+        paths = sample_photos(photos, MOST_PHOTOS, Path(folder))
         return [
-            _in_new_process(str(bundle), name, kind, paths, seconds)
-            for name, kind in progress(usable, "Timing", "engines")
+            _timing(str(bundle), name, kind, paths, seconds)
+            for name, kind in progress(usable_engines(), "Timing", "engines")
         ]
 
 
-def _in_new_process(bundle: str, engine: str, device: str, paths: list[str], seconds: float) -> Timing:
+def _timing(bundle: str, engine: str, device: str, paths: list[str], seconds: float) -> Timing:
     found: dict[str, Any] = {"engine": engine, "device": device}
-    for throughput in (True, False):  # in this order, so that one-off work is not counted as start-up
-        job = json.dumps([bundle, engine, device, paths, seconds, throughput, time.time()])
-        ran = subprocess.run([sys.executable, "-c", MEASURE, *sys.path], input=job, capture_output=True, text=True)
-        found |= (
-            json.loads(ran.stdout.splitlines()[-1])
-            if ran.returncode == 0
-            else {"error": f"it crashed: {ran.stderr[-200:]}"}
-        )
-        if "error" in found:
-            break
+    try:
+        for throughput in (True, False):  # in this order, so that one-off work is not counted as start-up
+            found |= in_new_process(_measure, bundle, engine, device, paths, seconds, throughput, time.time())
+    except FoborError as error:
+        found["error"] = str(error)
     return Timing(**found)
 
 
-def measure() -> None:
-    """The new process's part: a job on standard input, figures on standard output."""
-    bundle, engine, device, paths, seconds, throughput, launched = json.load(sys.stdin)
-    try:
-        with Detector.load(bundle, engine=engine, device=device, throughput=throughput) as detector:
-            figures = (
-                _throughput(detector, paths, seconds) if throughput else _latency(detector, paths, seconds, launched)
-            )
-            print(json.dumps(detector.describe() | figures))
-    except FoborError as error:
-        print(json.dumps({"error": str(error)}))
+def _measure(
+    bundle: str, engine: str, device: str, paths: list[str], seconds: float, throughput: bool, launched: float
+) -> dict[str, Any]:
+    with Detector.load(bundle, engine=engine, device=device, throughput=throughput) as detector:
+        figures = _throughput(detector, paths, seconds) if throughput else _latency(detector, paths, seconds, launched)
+        return detector.describe() | figures
 
 
 def _throughput(detector: Detector, paths: list[str], seconds: float) -> dict[str, float]:

@@ -77,13 +77,18 @@ def bench(bundle: str, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("bundle", type=PATH, required=False)
+@click.argument("photos", type=PATH, nargs=-1)
+@click.option("--check", is_flag=True, help="Compare each usable engine with float32, on PHOTOS or generated JPEGs.")
 @json_option
-def info(bundle: str | None, as_json: bool) -> None:
+def info(as_json: bool, **options: Any) -> None:
     """Show the usable devices and engines, and what BUNDLE holds."""
-    found = fobor.info(bundle)
-    if as_json:
-        _print_json(found)
-        return
+    found = fobor.info(**options)
+    (_print_json if as_json else _print_info)(found)
+    if any(check.outcome == "failed" for check in found.get("checks", ())):
+        raise click.exceptions.Exit(1)
+
+
+def _print_info(found: dict[str, Any]) -> None:
     click.echo(f"fobor {found['version']}")
     for device, details in found["devices"].items():
         click.echo(f"{device}: {details}")
@@ -95,6 +100,8 @@ def info(bundle: str | None, as_json: bool) -> None:
     for name, value in found.get("bundle", {}).items():
         if value is not None:
             click.echo(f"{name.replace('_', ' ')}: {', '.join(value) if isinstance(value, list) else value}")
+    for check in found.get("checks", ()):
+        click.echo(check)
 
 
 @click.command()
