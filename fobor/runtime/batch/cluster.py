@@ -101,7 +101,7 @@ def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Ite
                     yield part
 
         try:
-            yield Scorer(rows, lambda: used, run_id(bundle, rule), rule.top)
+            yield Scorer(rows, lambda: used, run_id(bundle, rule), rule)
         except ray.exceptions.RayError as error:
             raise FoborError(
                 f"the Ray run failed: {str(error).strip().splitlines()[-1]} Mend that, then add --resume."

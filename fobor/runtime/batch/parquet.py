@@ -6,13 +6,16 @@ from itertools import chain
 from pathlib import Path
 
 from fobor.errors import FoborError, check, require
-from fobor.runtime.batch.rows import FIRST_COLUMNS, Row, is_number
+from fobor.runtime.batch.formats import NEEDED
+from fobor.runtime.batch.rows import OWN_COLUMN, Row, columns, is_number
 from fobor.runtime.streams import batched
 from fobor.storage import replacing
 
 ROWS_A_GROUP = 16_384
 # Parquet's strings are UTF-8, so this column holds the exact bytes of a path that is not.
 RAW_PATH = "path_bytes"
+# In place of the columns that a person added, a row that has something in them is read with its index under this name.
+NOTES_ROW = "notes_row"
 
 
 def is_parquet(path: Path) -> bool:
@@ -22,24 +25,35 @@ def is_parquet(path: Path) -> bool:
 
 
 def write(rows: Iterable[Row], path: Path) -> None:
+    """The columns that a person added to the file at `path` are carried over, with their types."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     groups = batched(rows, ROWS_A_GROUP)
     first = next(groups, [])
-    fields = [
-        (name, pa.float64() if is_number(name) else pa.string()) for name in (first[0] if first else FIRST_COLUMNS)
-    ]
-    schema = pa.schema([*fields, (RAW_PATH, pa.binary())])
+    names = filter(OWN_COLUMN.fullmatch, first[0] if first else columns(1))
+    own = pa.schema(
+        [*((name, pa.float64() if is_number(name) else pa.string()) for name in names), (RAW_PATH, pa.binary())]
+    )
+    added = _added(pq.read_schema(path).names) if path.exists() else []
+    notes = pq.read_table(path, columns=added) if added else pa.table({})
+    schema = pa.schema([*own, *notes.schema])
     with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
         for group in chain([first], groups):
-            writer.write_table(pa.Table.from_pylist([_storable(row) for row in group], schema))
+            table = pa.Table.from_pylist([_storable(row) for row in group], own)
+            sources = pa.array([row.get(NOTES_ROW) for row in group], pa.int64())
+            arrays = [*table.columns, *(column.take(sources) for column in notes.columns)]
+            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+
+
+def _added(names: list[str]) -> list[str]:
+    return [name for name in names if not OWN_COLUMN.fullmatch(name) and name != RAW_PATH]
 
 
 def _storable(row: Row) -> Row:
-    raw = os.fsencode(row["path"])
+    raw = os.fsencode(row["path"] or "")
     text = raw.decode(errors="backslashreplace")
-    return row if text == row["path"] else row | {"path": text, RAW_PATH: raw}
+    return row if text == (row["path"] or "") else row | {"path": text, RAW_PATH: raw}
 
 
 def read(path: Path) -> Iterator[Row]:
@@ -49,9 +63,13 @@ def read(path: Path) -> Iterator[Row]:
     refusal = f"{path} is not a fobor result file. Choose another output."
     try:
         with pq.ParquetFile(path) as file:
-            check({*FIRST_COLUMNS, RAW_PATH} <= set(file.schema_arrow.names), refusal)
-            for row in chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(ROWS_A_GROUP)):
-                raw = row.pop(RAW_PATH)
-                yield row | {"path": os.fsdecode(raw)} if raw else row
+            check(set(NEEDED) <= set(file.schema_arrow.names), refusal)
+            added = _added(file.schema_arrow.names)
+            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(ROWS_A_GROUP))
+            for index, row in enumerate(rows):
+                if raw := row.pop(RAW_PATH, None):
+                    row["path"] = os.fsdecode(raw)
+                notes = [row.pop(name) for name in added]
+                yield row | {NOTES_ROW: index} if any(note is not None for note in notes) else row
     except pa.ArrowException:
         raise FoborError(refusal) from None

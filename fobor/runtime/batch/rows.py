@@ -1,21 +1,18 @@
-"""Result rows, and the CSV and JSON Lines forms of them."""
+"""Result rows: their columns, and the stamp that ties each to its photo."""
 
-import csv
-import io
-import json
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+import zlib
+from typing import Any, NamedTuple
 
 from fobor.runtime.results import Result
 
 Row = dict[str, Any]
 
 FIRST_COLUMNS = ("path", "verdict", "label", "score", "percentile", "error")
-# What a spreadsheet would run as a formula, and what has been shielded from that with an apostrophe.
-FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
+OWN_COLUMN = re.compile("|".join([*FIRST_COLUMNS, "run", "stamp", r"label_\d+", r"probability(_\d+)?"]))
 MISSING = "missing"
+WHOLE_STAMP = re.compile(rf"(\d+b@-?\d+|{MISSING})#[0-9a-f]{{8}}|\d+b@\d{{19}}|{MISSING}")
 
 
 def columns(top: int) -> tuple[str, ...]:
@@ -24,12 +21,48 @@ def columns(top: int) -> tuple[str, ...]:
     return (*FIRST_COLUMNS, *(["probability", *ranked] if ranked else []), "run", "stamp")
 
 
-def stamp_of(path: str) -> str:
+def stamp_of(path: str | os.PathLike[str]) -> str:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
         return MISSING
     return f"{status.st_size}b@{status.st_mtime_ns}"
+
+
+class Stamp(NamedTuple):
+    """A row's stamp: the file's size and time, then checksums of the working folder and of the verdict and label.
+
+    The last shows whether a person has corrected the row. Rows from older versions have neither checksum.
+    """
+
+    file: str
+    folder: str
+    answer: str
+
+    @classmethod
+    def of(cls, row: Row) -> "Stamp":
+        file, _, sums = str(row["stamp"] or "").partition("#")
+        return cls(file, sums[:4], sums[4:])
+
+    def vouches_for(self, verdict: str, label: str | None) -> bool:
+        return self.answer == checksum(f"{verdict} {label}") if self.answer else bool(self.file) or verdict == "error"
+
+
+def checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='backslashreplace')) & 0xFFFF:04x}"
+
+
+def sealed(row: Row, folder: str) -> Row:
+    """With the checksums in its stamp. `folder` is the working folder's."""
+    if not row["stamp"]:
+        return row
+    answer = checksum(f"{row['verdict']} {row['label']}")
+    return row | {"stamp": f"{row['stamp']}#{'0000' if os.path.isabs(row['path']) else folder}{answer}"}
+
+
+def identity(row: Row) -> int:
+    """The same for two copies of a row, whatever a person has since done to one's verdict or to its path's folders."""
+    return hash((os.path.basename(str(row["path"])), row["stamp"]))
 
 
 def to_row(result: Result, run: str, stamp: str) -> Row:
@@ -43,64 +76,3 @@ def to_row(result: Result, run: str, stamp: str) -> Row:
 
 def is_number(column: str) -> bool:
     return column in ("score", "percentile") or column.startswith("probability")
-
-
-class Format(Protocol):
-    def header(self, names: tuple[str, ...]) -> bytes: ...
-
-    def encode(self, rows: Iterable[Row], names: tuple[str, ...]) -> bytes: ...
-
-    def decode(self, lines: Iterable[bytes]) -> Iterator[Row]:
-        """Raises ValueError at a row that is damaged, unless it is the last one, cut short."""
-
-
-class Csv:
-    """UTF-8. A file name that is not UTF-8 keeps its own bytes, so that the row still finds the file."""
-
-    def header(self, names: tuple[str, ...]) -> bytes:
-        return self._bytes([names])
-
-    def encode(self, rows: Iterable[Row], names: tuple[str, ...]) -> bytes:
-        return self._bytes([self._shielded(name, row.get(name)) for name in names] for row in rows)
-
-    def decode(self, lines: Iterable[bytes]) -> Iterator[Row]:
-        whole = (line.decode("utf-8-sig", "surrogateescape") for line in lines if line.endswith(b"\n"))
-        reader = csv.reader(whole, strict=True)
-        try:
-            names = next(reader, [])
-            for cells in filter(None, reader):
-                yield {name: self._restored(name, cell) for name, cell in zip(names, cells, strict=True)}
-        except csv.Error as error:
-            if next(whole, None) is not None:  # otherwise the cut fell within a quoted name
-                raise ValueError(error) from None
-
-    def _bytes(self, records: Iterable[Iterable[Any]]) -> bytes:
-        text = io.StringIO()
-        csv.writer(text).writerows(records)
-        return text.getvalue().encode(errors="surrogateescape")
-
-    def _shielded(self, name: str, value: Any) -> Any:
-        if not (isinstance(value, str) and FORMULA.match(value)):
-            return value
-        return os.path.join(os.curdir, value) if name == "path" else f"'{value}"
-
-    def _restored(self, name: str, cell: str) -> Any:
-        if not cell:
-            return None
-        if is_number(name):
-            return float(cell)
-        return cell[1:] if cell[0] == "'" and FORMULA.match(cell) else cell
-
-
-class JsonLines:
-    def header(self, names: tuple[str, ...]) -> bytes:
-        return b""
-
-    def encode(self, rows: Iterable[Row], names: tuple[str, ...]) -> bytes:
-        return "".join(json.dumps({name: row.get(name) for name in names}) + "\n" for row in rows).encode()
-
-    def decode(self, lines: Iterable[bytes]) -> Iterator[Row]:
-        return (json.loads(line) for line in lines if line.endswith(b"\n") and line.strip())
-
-
-FORMATS: dict[str, Format] = {".csv": Csv(), ".jsonl": JsonLines()}

@@ -7,8 +7,23 @@ from dataclasses import dataclass
 from fobor.runtime.batch.rows import Row, stamp_of, to_row
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.detector import Detector
+from fobor.runtime.photos.depth import SIXTEEN_BITS
 from fobor.runtime.results import DecisionRule
 from fobor.storage import digest
+
+PREPROCESSING_FIELDS = ("size", "resize", "interpolation", "frame", "margin", "region")
+CALIBRATION_FIELDS = (
+    "accept",
+    "threshold",
+    "class_thresholds",
+    "scores",
+    "margins",
+    "source",
+    "photos",
+    "expected",
+    "low",
+    "high",
+)
 
 
 @dataclass(frozen=True)
@@ -18,22 +33,21 @@ class Scorer:
     rows: Callable[[Iterable[str]], Iterator[list[Row]]]
     used: Callable[[], dict[str, str]]
     run: str
-    top: int
+    rule: DecisionRule
 
 
 def run_id(bundle: Bundle, rule: DecisionRule) -> str:
-    """All that decides a row, apart from the photo. The letter keeps a spreadsheet from reading it as a number."""
+    """All that decides a row, apart from the photo. The letter keeps a spreadsheet from reading it as a number.
+
+    The fields are listed by name, so that a new field of a manifest does not stop earlier results from resuming.
+    """
     manifest = bundle.manifest
+    preprocessing = {name: getattr(manifest.preprocessing, name) for name in PREPROCESSING_FIELDS}
+    if manifest.preprocessing.levels != SIXTEEN_BITS:
+        preprocessing["levels"] = manifest.preprocessing.levels
+    calibration = {name: getattr(manifest.calibration, name) for name in CALIBRATION_FIELDS}
     return (
-        "r"
-        + digest(
-            bundle.graph_id,
-            manifest.classes,
-            manifest.preprocessing,
-            manifest.calibration,
-            rule.top,
-            float(rule.review),
-        )[:11]
+        "r" + digest(bundle.graph_id, manifest.classes, preprocessing, calibration, rule.top, float(rule.review))[:11]
     )
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -14,11 +14,14 @@ from tqdm import tqdm
 
 from fobor.errors import FoborError, check
 from fobor.progress import progress
-from fobor.runtime.batch.result_file import STANDARD_OUTPUT, ResultFile, lock, photo_key
-from fobor.runtime.batch.rows import Row, columns
+from fobor.runtime.batch.reading import read_rows
+from fobor.runtime.batch.result_file import ResultFile, clear, lock
+from fobor.runtime.batch.resuming import History, Places, Resumer
+from fobor.runtime.batch.rows import Row, columns, stamp_of
 from fobor.runtime.batch.scoring import Scorer, run_id, score_rows
 from fobor.runtime.batch.sorting import Sorter
 from fobor.runtime.batch.watching import Watcher
+from fobor.runtime.bundle import BUNDLES, TRT_ENGINE
 from fobor.runtime.detector import Detector
 from fobor.runtime.photos.walk import Walk, read_path_list
 from fobor.storage import PathLike
@@ -58,7 +61,7 @@ def serve_batch(
     resume: bool = False,
     overwrite: bool = False,
     sort_into: PathLike | None = None,
-    sort_mode: str = "copy",
+    sort_mode: str | None = None,
     dry_run: bool = False,
     watch: bool = False,
     stop: threading.Event | None = None,
@@ -67,17 +70,22 @@ def serve_batch(
 ) -> Summary:
     """Write a row to `output` for each photo under `paths` and in the files `path_lists`.
 
-    With `watch` it goes on until `stop` is set. With `ray`, a cluster's address or "local", Ray Data does the scoring.
-    The other keywords are `Detector.load`'s.
+    Setting `stop` ends the run, which with `watch` nothing else does. With `ray`, a cluster's address or
+    "local", Ray Data does the scoring. The other keywords are `Detector.load`'s.
     """
     walk = Walk(paths)
     walk.paths += [path for listing in path_lists for path in read_path_list(listing)]
     check(bool(walk.paths), "no photos were named. Give a folder or a file, or --list FILE.")
+    check("" not in (sort_into, ray), "--sort-into or --ray is empty. Give it a value, or leave it out.")
     check(bool(sort_into) or not dry_run, "--dry-run shows what --sort-into would do. Add --sort-into DIR.")
+    check(bool(sort_into) or not sort_mode, "--sort-mode says how --sort-into files photos. Add --sort-into DIR.")
     check(not (ray and watch), "--watch runs on one machine. Leave out --ray.")
     check(not (loading and isinstance(bundle, Detector)), f"pass {', '.join(loading)} to Detector.load instead.")
-    sorter = Sorter(Path(sort_into), sort_mode, dry_run) if sort_into else None
-    summary, output = Summary(), Path(output)
+    _check_engine_options(ray, **loading)
+    sorter = Sorter(Path(sort_into), sort_mode or "copy", dry_run) if sort_into else None
+    summary, output, stop = Summary(), Path(output), stop or threading.Event()
+    places = Places([str(output), *walk.paths])
+    history = History(places)
 
     def note(row: Row) -> None:
         summary.verdicts[row["verdict"]] += 1
@@ -87,24 +95,40 @@ def serve_batch(
     with ExitStack() as stack:
         journal = stack.enter_context(lock(output, resume, overwrite))
         scorer = _scorer(stack, bundle, ray, loading)
-        file = ResultFile(journal, columns(scorer.top), scorer.run)
+        file = ResultFile(journal, columns(scorer.rule.top), scorer.run)
         stack.callback(file.close)
-        if not (watch or resume) and next(iter(walk), None) is None:
+        done: set[bytes] = set()
+        if resume:
+            done = file.resume(Resumer(scorer.run, scorer.rule.classes, places, history, watch, bool(sorter)))
+            for row in read_rows(journal):
+                note(row)
+        elif not watch and next(iter(walk), None) is None:
             skipped = f" (skipped: {walk.describe_skipped()})" if walk.skipped else ""
             raise FoborError(f"there are no photos in {', '.join(walk.paths[:3])}{skipped}. Check the path.")
-        done = file.resume(note) if resume else file.start()
-        summary.resumed, started = len(done), time.perf_counter()
+        else:
+            clear(output)
+            file.start()
+        summary.resumed, started = summary.verdicts.total(), time.perf_counter()
+
+        def score(photos: Iterable[str]) -> Iterator[list[Row]]:
+            new = (path for path in photos if not done or places.key(path, stamp_of(path)) not in done)
+            return scorer.rows(takewhile(lambda _: not stop.is_set(), new))
+
         with progress(None, "Scoring", "photos") as bar:
-            if watch:
-                batches = _watched(Watcher(walk, stop or threading.Event()), scorer, file, done, summary)
-            else:
+            if not watch:
                 stack.callback(_count_ahead(walk, len(done), bar).set)
-                batches = scorer.rows(path for path in walk if not done or photo_key(path) not in done)
-            for rows in batches:
-                file.append(rows)
-                for row in rows:
-                    note(row)
+            for rows in _watched(Watcher(walk, stop), score) if watch else score(walk):
+                repeats = [history.repeated(row) for row in rows]
+                file.append([row for row, repeat in zip(rows, repeats, strict=True) if not repeat])
+                for row, repeat in zip(rows, repeats, strict=True):
+                    if not repeat:
+                        note(row)
+                    elif sorter:
+                        sorter.file(repeat)
+                    if watch:
+                        history.add(repeat or row)
                 bar.update(len(rows))
+        file.append([])
         summary.used, summary.skipped, summary.seconds = (
             scorer.used(),
             walk.describe_skipped(),
@@ -112,26 +136,50 @@ def serve_batch(
         )
     errors = summary.verdicts["error"]
     check(
-        watch or summary.verdicts.total() > errors,
+        watch or stop.is_set() or summary.verdicts.total() > errors,
         f"no photo could be scored, of {errors}. The error column of {output} says why.",
     )
     return summary
 
 
+def _check_engine_options(
+    ray: str | None,
+    device: str = "auto",
+    engine: str = "auto",
+    threads: int | None = None,
+    trust_engine: bool = False,
+    **_: Any,
+) -> None:
+    """Refuse an option that another leaves with no effect."""
+    on_gpu = device.startswith("cuda") or engine == "tensorrt"
+    check(threads is None or not on_gpu, "--threads is for engines on a CPU. Leave it out, or use --device cpu.")
+    check(
+        not trust_engine or (device != "cpu" and engine in ("auto", "tensorrt")),
+        "--trust-engine is for TensorRT on a GPU. Leave it out, or change --device and --engine.",
+    )
+    check(not (ray and ":" in device), "Ray hands out the cluster's GPUs itself. Use --device cuda, with no number.")
+
+
 def _scorer(stack: ExitStack, bundle: PathLike | Detector, ray: str | None, loading: dict[str, Any]) -> Scorer:
+    if loading.get("trust_engine") and not isinstance(bundle, Detector):
+        check(
+            TRT_ENGINE in (BUNDLES.listed(Path(bundle)) or [TRT_ENGINE]),
+            f"{bundle} holds no TensorRT engine to trust. Leave out --trust-engine.",
+        )
     if ray:
         from fobor.runtime.batch.cluster import cluster_scorer
 
-        return stack.enter_context(
-            cluster_scorer(bundle.bundle.folder if isinstance(bundle, Detector) else bundle, ray, loading)
-        )
+        if isinstance(bundle, Detector):
+            rule, bundle = bundle.rule, bundle.bundle.folder
+            loading = {"top": rule.top, "review": rule.review}
+        return stack.enter_context(cluster_scorer(bundle, ray, loading))
     detector = (
         bundle
         if isinstance(bundle, Detector)
         else stack.enter_context(Detector.load(bundle, **{"throughput": True, **loading}))
     )
     run = run_id(detector.bundle, detector.rule)
-    return Scorer(lambda paths: score_rows(detector, paths), detector.describe, run, detector.rule.top)
+    return Scorer(lambda paths: score_rows(detector, paths), detector.describe, run, detector.rule)
 
 
 def _count_ahead(walk: Walk, done: int, bar: tqdm) -> threading.Event:
@@ -146,16 +194,8 @@ def _count_ahead(walk: Walk, done: int, bar: tqdm) -> threading.Event:
     return abandoned
 
 
-def _watched(
-    watcher: Watcher, scorer: Scorer, file: ResultFile, done: set[bytes], summary: Summary
-) -> Iterator[list[Row]]:
+def _watched(watcher: Watcher, score: Callable[[list[str]], Iterator[list[Row]]]) -> Iterator[list[Row]]:
+    """An idle round gives no rows, which is the result file's cue to look for an editor's changes."""
     for ready in watcher.rounds():
-        if file.path != STANDARD_OUTPUT and any(photo_key(path) in done for path in ready):
-            # Rows of photos that have since changed make way for new ones.
-            summary.verdicts.clear()
-            done = file.resume(lambda row: summary.verdicts.update([row["verdict"]]))
-            ready = [path for path in ready if photo_key(path) not in done]
-        for rows in scorer.rows(takewhile(lambda _: not watcher.stop.is_set(), ready)):
-            kept = [row for row in rows if row["verdict"] != "error" or not watcher.retry_later(row["path"])]
-            done.update(photo_key(row["path"]) for row in kept)
-            yield kept
+        for rows in score(ready) if ready else [[]]:
+            yield [row for row in rows if row["verdict"] != "error" or not watcher.retry_later(row["path"])]

@@ -29,8 +29,7 @@ class Watcher:
             started = time.monotonic()
             ready = self._look()
             spent = time.monotonic() - started
-            if ready:
-                yield ready
+            yield ready
             self.stop.wait(max(POLL_SECONDS, 4 * spent))
 
     def retry_later(self, path: str) -> bool:

@@ -27,8 +27,8 @@ def test_a_drop_folder(bundle, tmp_path):
             (folder / "slow.jpg").write_bytes(upload)
             wait_for(["bolts", "nuts"])
             photo(2).save(first)
-            wait_for(["nuts", "washers"])
+            wait_for(["bolts", "nuts", "washers"])  # the name is used again, and the earlier verdict stays
         finally:
             run.send_signal(signal.SIGTERM)
-        assert "2 photos" in run.stderr.read()
+        assert "3 photos" in run.stderr.read()
     assert run.returncode == 0
