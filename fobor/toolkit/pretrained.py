@@ -18,6 +18,7 @@ from fobor.network.encoder import EncoderSpec, empty_parameters
 from fobor.network.transformer import block_weights
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.text import TextEncoder
+from fobor.toolkit.weight_files import GELU, QUICK_GELU, WeightFile, classifier_from_file, clip_from_file
 
 TIMM_PREFIX = "timm/"
 SUPPORTED = (
@@ -51,8 +52,13 @@ def choose_clip(name: str, weights: str | None) -> Callable[[], Pretrained]:
 
     check(not name.startswith(TIMM_PREFIX), f"{name} has no text tower. Add --method classifier.")
     located = ":" in name  # open_clip's hf-hub:REPO and local-dir:FOLDER
+    is_file, is_settled = bool(weights and os.path.isfile(weights)), located or name.endswith((QUICK_GELU, GELU))
+    check(
+        not (located and weights) or is_file,
+        f'--weights "{weights}" is not a file, and {name} has no tags. Give a file, or leave it out.',
+    )
     if not located:
-        name = name.replace("/", "-")
+        asked, name = name, name.replace("/", "-").removesuffix(GELU)
         close = difflib.get_close_matches(name, open_clip.list_models(), 1)
         check(
             close == [name],
@@ -60,16 +66,28 @@ def choose_clip(name: str, weights: str | None) -> Callable[[], Pretrained]:
         )
     with _fetching(name):
         family = _family(name, open_clip.get_model_config(name) or {})
-    if not located and not (weights and os.path.isfile(weights)):
+    if not located and not is_file:
         tags = open_clip.list_pretrained_tags_by_model(name)
         weights = weights or next(iter(tags), None)
         check(
             weights in tags,
             f'--weights "{weights}" is not a file or a tag of {name}. Its tags: {", ".join(tags) or "none"}.',
         )
-        if open_clip.get_pretrained_cfg(name, weights).get("quick_gelu") and not name.endswith("-quickgelu"):
-            name += "-quickgelu"  # the plain name loads these weights too, with the wrong activation
-    return lambda: _load_clip(name, weights, family)
+        if open_clip.get_pretrained_cfg(name, weights).get("quick_gelu") and not name.endswith(QUICK_GELU):
+            check(not asked.endswith(GELU), f"the {weights} weights need QuickGELU. Use --backbone {name}.")
+            name += QUICK_GELU  # the plain name loads these weights too, with the wrong activation
+
+    def load() -> Pretrained:
+        with _fetching(name, weights):
+            if weights and is_file:
+                used, model = clip_from_file(name, WeightFile.open(weights), is_settled)
+            else:
+                used, model = name, open_clip.create_model(name, weights, require_pretrained=True)
+            config = open_clip.get_model_config(used)
+        shown = os.path.basename(used.rstrip("/")) + (f"/{os.path.basename(weights)}" if weights else "")
+        return _converted_clip(shown, config, model, family)
+
+    return load
 
 
 def _family(name: str, config: dict[str, Any]) -> str:
@@ -81,18 +99,15 @@ def _family(name: str, config: dict[str, Any]) -> str:
     return "vit" if isinstance(vision["layers"], int) else "resnet"
 
 
-def _load_clip(name: str, weights: str | None, family: str) -> Pretrained:
+def _converted_clip(name: str, config: dict[str, Any], model: Any, family: str) -> Pretrained:
     import open_clip
 
-    with _fetching(name, weights):
-        config = open_clip.get_model_config(name)
-        model = open_clip.create_model(name, weights, require_pretrained=True)
     state = model.state_dict()
     options, visual = CONVERTERS[family](config, _under("visual.", state))
     cfg = model.visual.preprocess_cfg
     size = cfg["size"] if isinstance(cfg["size"], int) else cfg["size"][0]
     return Pretrained(
-        f"{name}/{os.path.basename(weights)}" if weights else os.path.basename(name.rstrip("/")),
+        name,
         EncoderSpec(family, options, size, tuple(cfg["mean"]), tuple(cfg["std"]), ("pooled", "patches", "layers")),
         visual,
         Preprocessing(size, size, cfg["interpolation"], "crop" if cfg["resize_mode"] == "shortest" else "whole"),
@@ -149,13 +164,10 @@ def _load_classifier(name: str, weights: str | None) -> Pretrained:
 
     with _fetching(TIMM_PREFIX + name, weights):
         if weights:
-            state = timm.models.load_state_dict(weights, weights_only=True)
-            head = timm.models.get_pretrained_cfg(name).classifier
-            classes = len(state[f"{head if isinstance(head, str) else head[0]}.weight"])
-            model = timm.create_model(name, num_classes=classes)
-            model.load_state_dict(state, assign=True)
+            model, built_with, labels = classifier_from_file(name, WeightFile.open(weights))
         else:
-            model = timm.create_model(name, pretrained=True)
+            model, built_with = timm.create_model(name, pretrained=True), {}
+            labels = _labels(model)
     model.float().eval()
     cfg, projection = model.pretrained_cfg, final_layer(model)
     (out, width), (channels, size, other_side) = projection["projection.weight"].shape, cfg["input_size"]
@@ -167,14 +179,14 @@ def _load_classifier(name: str, weights: str | None) -> Pretrained:
         x = model.forward_features(torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0)))
         linear = torch.nn.functional.linear(model.forward_head(x, pre_logits=True).flatten(1), *projection.values())
         outputs = ("pooled",) if torch.allclose(linear, model.forward_head(x), atol=1e-4) else ("pooled", "offset")
-    options = {"name": name.partition(".")[0], "width": width, "out": out, "options": {}}
+    options = {"name": name.partition(".")[0], "width": width, "out": out, "options": built_with}
     frame = "crop" if cfg.get("crop_mode", "center") == "center" else "whole"
     return Pretrained(
         TIMM_PREFIX + name,
         EncoderSpec("classifier", options, size, tuple(cfg["mean"]), tuple(cfg["std"]), outputs),
         {**{f"model.{key}": tensor for key, tensor in model.state_dict().items()}, **projection},
         Preprocessing(size, max(size, int(size / cfg["crop_pct"])), cfg["interpolation"], frame),
-        labels=() if weights else _labels(model),
+        labels=labels,
     )
 
 
@@ -202,7 +214,7 @@ def _fetching(name: str, weights: str | None = None) -> Iterator[None]:
             raise FoborError(f"{weights} does not load as weights of {name} ({cause}). Check --backbone.") from None
         raise FoborError(
             f"the weights of {name} could not be fetched ({cause}). Offline, download the weight file from "
-            "huggingface.co on another machine and pass --weights FILE; OpenAI's need a -quickgelu backbone."
+            "huggingface.co on another machine and pass --weights FILE."
         ) from None
     finally:
         logging.disable(silenced)
