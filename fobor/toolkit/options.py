@@ -1,12 +1,15 @@
 """What can be asked of training."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fobor.errors import check
+from fobor.errors import FoborError, check, choose
 from fobor.runtime.photos.preprocessing import WHOLE_FRAME, Preprocessing
 from fobor.storage import PathLike
+from fobor.toolkit.methods import METHODS, Method
+from fobor.toolkit.recipes import settings_for
+from fobor.toolkit.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,57 @@ class TrainOptions:
     def __post_init__(self) -> None:
         check(0 <= self.seed < 2**32, f"the seed is {self.seed}. Use 0 to {2**32 - 1}.")
         check(self.shots is None or self.shots >= 1, f"shots is {self.shots}. Use 1 or more.")
-        check(
-            not (self.prompts and self.method in ("classifier", "zero-shot")),
-            f"--method {self.method} takes no --prompts.",
-        )
+        for name in ("weights", "class_names", "val", "frame", "prompts"):
+            check(getattr(self, name) != "", f"--{name.replace('_', '-')} is empty. Give it a value, or leave it out.")
+        check("," not in self.device, "training uses one GPU. Name one, such as --device cuda:0.")
         Preprocessing(frame=self.frame or "crop", region=self.region)
+        for option, reason in self._without_effect():
+            raise FoborError(f"{option} has no effect {reason}. Leave it out.")
 
     def changes(self) -> dict[str, Any]:
         """All that these options change in the recipe's settings."""
         without_fobor = {} if self.fobor else {"abs": False, "cfr": False}
         return {**without_fobor, **({} if self.epochs is None else {"epochs": self.epochs}), **self.settings}
+
+    def _without_effect(self) -> Iterator[tuple[str, str]]:
+        """Each option that another makes pointless, with the reason."""
+        method = choose(METHODS, self.method, "method")
+        settings = settings_for(method, self.recipe, 2, 2, self.changes())
+        if self.prompts and not method.class_loss:
+            yield "--prompts", f"with --method {self.method}"
+        if self.prompts or not method.class_loss:
+            reason = f"with {'--prompts' if self.prompts else f'--method {self.method}'}, which tunes nothing"
+            asked = {"--no-fobor": not self.fobor, "--recipe": self.recipe != "auto", "--epochs": self.epochs}
+            yield from ((option, reason) for option, given in asked.items() if given)
+            used = {"negative_labels": self.method != "classifier", "name_position": self.prompts}
+            yield from ((f"--set {name}", reason) for name in self.settings if not used.get(name))
+            return
+        if not self.fobor and not Settings().changed(method.published).fobor:
+            yield "--no-fobor", f"with --method {self.method}, which has no FoBoR"
+        if (
+            self.epochs
+            and (rivals := {"epochs", "steps"} & set(self.settings))
+            and (settings.steps or "epochs" in rivals)
+        ):
+            yield "--epochs", f"beside --set {min(rivals)}"
+        for names, is_idle, reason in _idle_settings(self, method, settings):
+            yield from ((f"--set {name}", reason) for name in names.split() if is_idle and name in self.settings)
+
+
+def _idle_settings(options: TrainOptions, method: Method, settings: Settings) -> list[tuple[str, bool, str]]:
+    """Settings, whether this training never reads them, and why."""
+    entropy_weight = settings.alpha if settings.abs else settings.entropy_weight
+    return [
+        ("abs cfr", not options.fobor, "beside --no-fobor"),
+        ("alpha eta", not settings.abs, "without ABS"),
+        ("entropy_weight", settings.abs, "with ABS, whose weight is alpha"),
+        ("beta blend n_class n_patch", not settings.cfr, "without CFR"),
+        ("blend n_class n_patch", not settings.beta, "where beta is 0"),
+        ("eta kappa_share", not entropy_weight, "where the entropy term's weight is 0"),
+        ("kappa_share", method.background_prompt, f"with --method {options.method}"),
+        ("force", options.method != "fa", "without --method fa"),
+        ("context", bool(settings.initial_words), "beside initial_words, which set the number of vectors"),
+        ("epochs", bool(settings.steps), "beside steps"),
+        ("warm_up_rate", bool(settings.steps) or settings.epochs == 1, "unless training runs for several --epochs"),
+        ("views", settings.crop == 1, "where crop is 1, which gives only the plain view"),
+    ]
