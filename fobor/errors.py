@@ -11,6 +11,10 @@ class FoborError(Exception):
     """Bad input or a missing piece. The message names the cause and the fix."""
 
 
+class DiskFullError(FoborError, OSError):
+    """A write found no room."""
+
+
 def choose(table: Mapping[str, T], name: str, what: str) -> T:
     """The row of `table` called `name`."""
     if name not in table:

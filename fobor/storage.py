@@ -1,5 +1,6 @@
 """Models and bundles on disk: folders that appear whole, with a format version and a checksum for every file."""
 
+import errno
 import hashlib
 import logging
 import os
@@ -13,8 +14,9 @@ from typing import IO, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 
-from fobor.errors import FoborError, check
+from fobor.errors import DiskFullError, FoborError, check
 from fobor.locking import exclusive
+from fobor.signals import unwinding
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ T = TypeVar("T")
 
 FORMAT = 2
 MAX_TEXT_BYTES = 256 * 2**20
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAKERS = {"model": "fobor train", "bundle": "fobor export"}
 # What file managers leave in any folder that has been looked at.
 LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini")
@@ -64,9 +67,25 @@ def check_own_file(path: Path, mark: bytes) -> None:
 
 
 @contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """A failed write does not say which file it was for, and native libraries give its cause only as text."""
+    try:
+        yield
+    except FoborError:
+        raise
+    except Exception as error:
+        codes = [code for code in NO_ROOM if code == getattr(error, "errno", None) or os.strerror(code) in str(error)]
+        if not codes:
+            raise
+        raise DiskFullError(
+            f"{path} can't be written ({os.strerror(codes[0])}). Free some space, and try again."
+        ) from None
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".fobor-") as scratch:
+    with naming_full_disk(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".fobor-") as scratch:
         with (Path(scratch) / "new").open("wb") as file:
             yield file
             file.flush()
@@ -178,7 +197,7 @@ class Store(Generic[T]):
         """An empty folder that takes the place of `folder` if the block ends well."""
         folder = folder.resolve()
         scratch = _scratch(folder)
-        with self.locked(folder):
+        with unwinding(), naming_full_disk(folder), self.locked(folder):
             self.check_replaceable(folder)
             try:
                 (scratch / "new").mkdir(parents=True)

@@ -1,6 +1,7 @@
 """A model or a bundle is changed by one command at a time, and is whole whenever it is read."""
 
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -90,3 +91,31 @@ def test_a_reader_between_the_renames_waits_for_the_new_folder(tmp_path, monkeyp
     write(folder, 2)
     reader.join()
     assert seen == [{"number": 2}]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_request_to_stop_ends_the_program_and_leaves_nothing(tmp_path, number):
+    folder = write(tmp_path / "bundle", 1)
+    code = f"""{WRITER}
+import signal
+signal.signal({number}, signal.SIG_DFL)
+with store.staging(folder):
+    signal.raise_signal({number})
+"""
+    assert run_python(code, folder).returncode == -number
+    assert (STORE.read(folder)[0], os.listdir(tmp_path)) == ({"number": 1}, ["bundle"])
+
+
+@pytest.mark.parametrize("line", ["(staged / 'a').write_bytes(big)", "save_file({'a': big}, staged / 'a')"])
+def test_a_full_disk_is_named_and_the_old_folder_stays(tmp_path, line):
+    folder = write(tmp_path / "bundle", 1)
+    code = f"""{WRITER}
+import numpy, resource
+from safetensors.numpy import save_file
+big = numpy.zeros(9000)
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+with store.staging(folder) as staged:
+    {line}
+"""
+    assert f"DiskFullError: {folder} can't be written (File too large)" in run_python(code, folder).stderr
+    assert (STORE.read(folder)[0], os.listdir(tmp_path)) == ({"number": 1}, ["bundle"])

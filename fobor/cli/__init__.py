@@ -15,12 +15,16 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         import logging
 
-        handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("fobor")
+        from fobor.signals import unwinding
+
+        handler = logging.StreamHandler(sys.stderr) if sys.stderr else logging.NullHandler()
+        log = logging.getLogger("fobor")
         log.addHandler(handler)
         log.setLevel(logging.WARNING if ctx.params["quiet"] else logging.INFO)
         log.propagate = False
         try:
-            return super().invoke(ctx)
+            with unwinding():
+                return super().invoke(ctx)
         except FoborError as error:
             raise click.ClickException(str(error)) from None
         except BrokenPipeError:

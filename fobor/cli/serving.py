@@ -8,6 +8,7 @@ import click
 
 import fobor
 from fobor.cli.options import PATH, engine_options, given, say
+from fobor.signals import handling
 
 
 @click.command("serve-batch")
@@ -40,16 +41,16 @@ from fobor.cli.options import PATH, engine_options, given, say
 def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | None, **options: Any) -> None:
     """Write a row for every photo under PATHS."""
     stop = threading.Event()
-    if options["watch"]:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
+    if options["dry_run"] and click.get_current_context().find_root().params["quiet"]:
+        raise click.UsageError("--quiet hides all that --dry-run shows. Leave one out.")
     if report:
         from fobor.analysis.report import check_report_path
 
         check_report_path(report)
         if output == "-":
             raise click.UsageError("--report reads the result file. Pass -o FILE.")
-    say(fobor.serve_batch(bundle, paths, output, stop=stop, **given(options)))
+    with handling((signal.SIGINT, signal.SIGTERM) if options["watch"] else (), lambda _: stop.set()):
+        say(fobor.serve_batch(bundle, paths, output, stop=stop, **given(options)))
     if report:
         fobor.report_results(bundle, output, report)
 
