@@ -15,8 +15,7 @@ from fobor.progress import log
 from fobor.runtime.photos.walk import Walk, is_photo_name, read_lines
 from fobor.storage import PathLike
 from fobor.toolkit.layouts import Classes, Layout, NoClassesError, find_layout, find_splits, unwrapped
-from fobor.toolkit.naming import is_unknown, same_name
-from fobor.toolkit.prompts import words_of
+from fobor.toolkit.naming import is_unknown, same_name, words_of
 
 COLUMN_MARKS = (",", ";", "|")
 MAX_CLASSES = 25_000

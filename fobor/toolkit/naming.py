@@ -27,6 +27,13 @@ def same_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def words_of(folder: str) -> str:
+    """What a folder's name says: "001.Black_footed_Albatross" -> "Black footed Albatross"."""
+    name = unicodedata.normalize("NFC", folder.encode(errors="replace").decode())
+    name = re.sub(r"^\d+[._]\s*(?=[^\W\d_]{2})", "", name)
+    return " ".join(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|_", " ", name).split()) or name
+
+
 def words_in(name: str) -> list[str]:
     """The words and numbers of a name: "segTrain_2017" gives seg, train and 2017."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())

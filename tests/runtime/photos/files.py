@@ -2,6 +2,10 @@
 
 import io
 
+from fobor.analysis.speed import synthetic_photo
+
+PICTURE = synthetic_photo(0, 96, 72)
+
 
 def saved(image, form, **options):
     image.save(data := io.BytesIO(), form, **options)

@@ -10,10 +10,9 @@ from PIL import Image
 from fobor import FoborError
 from fobor.runtime.photos.decode import decode, extent
 from fobor.runtime.photos.depth import SIXTEEN_BITS, extent_of, settle
-from tests.helpers import photo
-from tests.runtime.photos.files import saved
+from tests.runtime.photos.files import PICTURE, saved
 
-COLOUR = np.array(photo(0)).astype(np.int64)
+COLOUR = np.array(PICTURE).astype(np.int64)
 COLOUR[:2], COLOUR[2:4] = 0, 255
 GREY = COLOUR[..., 0]
 DARK = GREY // 8
@@ -95,7 +94,7 @@ def test_a_file_that_states_or_shows_its_depth_needs_no_levels(levels):
 
 
 def test_a_frame_that_can_not_be_placed_names_the_cause():
-    assert extent(saved(photo(0), "PNG")) is None
+    assert extent(saved(PICTURE, "PNG")) is None
     assert settle([]) is settle([extent_of(GREY * 257)]) is None
     for values in (GREY * 4095 // 255, COLOUR * 16_383 // 255, 29_300 + GREY):
         with pytest.raises(FoborError, match="states no bit depth"):

@@ -9,12 +9,10 @@ from PIL import Image, ImageCms, PngImagePlugin, TiffImagePlugin
 
 from fobor.runtime.photos.decode import decode
 from fobor.runtime.photos.worker import Failure, attempt
-from tests.helpers import photo
-from tests.runtime.photos.files import saved
+from tests.runtime.photos.files import PICTURE, saved
 
 pillow_heif.register_heif_opener()
-CLEAN = photo(0)
-TURNED = CLEAN.transpose(Image.Transpose.ROTATE_90)
+TURNED = PICTURE.transpose(Image.Transpose.ROTATE_90)
 
 
 def shown(data):
@@ -46,27 +44,27 @@ def test_odd_metadata_leaves_the_picture_as_it_is(tmp_path):
     note.add_text("Raw profile type exif", "\n\n\nnot hex")
     tags[700], tags.tagtype[700], tags[34675], tags.tagtype[34675] = "text", 2, 5, 3
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes() + bytes(1_200_000)
-    jpeg, progressive = saved(CLEAN, "JPEG"), saved(CLEAN, "JPEG", progressive=True)
+    jpeg, progressive = saved(PICTURE, "JPEG"), saved(PICTURE, "JPEG", progressive=True)
     lossless = [
-        saved(CLEAN, "WEBP", lossless=True, exif=b"camera 4"),
-        saved(CLEAN, "PNG", exif=b"Exif\0\0camera 4"),
+        saved(PICTURE, "WEBP", lossless=True, exif=b"camera 4"),
+        saved(PICTURE, "PNG", exif=b"Exif\0\0camera 4"),
         saved(TURNED, "PNG", pnginfo=history, exif=exif_with(305, 2, 2, b"x")),
-        saved(CLEAN, "PNG", icc_profile=profile),
-        saved(CLEAN, "PNG", pnginfo=note),
-        saved(CLEAN, "PNG", pnginfo=note).replace(b"not hex", b"bad CRC"),
-        saved(CLEAN, "TIFF", tiffinfo=tags),
+        saved(PICTURE, "PNG", icc_profile=profile),
+        saved(PICTURE, "PNG", pnginfo=note),
+        saved(PICTURE, "PNG", pnginfo=note).replace(b"not hex", b"bad CRC"),
+        saved(PICTURE, "TIFF", tiffinfo=tags),
     ]
     lossy = [jpeg[:-2], jpeg[:-1], progressive[:-2], jpeg + b"a video follows"]
     lossy += [with_segment(jpeg, *segment) for segment in ((0xE0, b"JFIF"), (0xE2, b"ICC_PROFILE\0"), (0xEE, b"Adobe"))]
     for number, data in enumerate(lossless + lossy):
         (tmp_path / "photo").write_bytes(data)
-        expected = np.asarray(CLEAN) if data in lossless else shown(jpeg)
+        expected = np.asarray(PICTURE) if data in lossless else shown(jpeg)
         np.testing.assert_array_equal(shown(tmp_path / "photo"), expected, str(number))
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
 def test_a_jpeg_that_lacks_more_than_its_end_mark_is_refused(options):
-    jpeg = saved(CLEAN, "JPEG", **options)
+    jpeg = saved(PICTURE, "JPEG", **options)
     scans = [at for at in range(len(jpeg)) if jpeg[at : at + 2] in (b"\xff\xda", b"\xff\xc4", b"\xff\xd0")]
     cuts = [*range(20, len(jpeg) - 12, 7), *scans]
     assert [length for length in cuts if not isinstance(shown(jpeg[:length]), Failure)] == []
