@@ -1,0 +1,1 @@
+"""The GPU benchmarks. `python -m bench.gpu --help` says what they measure."""

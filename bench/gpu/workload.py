@@ -1,0 +1,52 @@
+"""How much work each measurement does, its photos, and its clock."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.seeded import class_photo
+
+SMALL, LARGE = "500x375", "4000x3000"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`photos` counts the JPEGs of each size. The graph alone is timed over `batches` batches."""
+
+    device: str
+    batch: int
+    batches: int
+    repeats: int
+    classes: int
+    shots: int
+    photos: dict[str, int]
+
+
+ON_A_GPU = Workload("cuda", 256, 40, 2, 20, 16, {SMALL: 24_576, LARGE: 2048})
+ON_A_CPU = Workload("cpu", 4, 2, 1, 2, 4, {SMALL: 16, LARGE: 4})
+# The rest are links to these.
+DISTINCT = {SMALL: 256, LARGE: 16}
+
+
+def write_photos(folder: Path, size: str, count: int) -> Path:
+    folder.mkdir()
+    paths, distinct = [folder / f"{number:06}.jpg" for number in range(count)], min(count, DISTINCT[size])
+    width, height = map(int, size.split("x"))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda n: class_photo(n % 40, n, width, height).save(paths[n], quality=90), range(distinct)))
+    for number in range(distinct, count):
+        os.link(paths[number % distinct], paths[number])
+    return folder
+
+
+def best_rate(work: Callable[[], object], count: int, repeats: int) -> float:
+    """`work` must return only once the GPU has finished."""
+    rates = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        rates.append(count / (time.perf_counter() - started))
+    return max(rates)
