@@ -30,6 +30,7 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
 
 def main() -> None:
     function, arguments, reply = pickle.load(sys.stdin.buffer)
+    outcome: tuple[Any, str | None]
     try:
         outcome = function(*arguments), None
     except Exception as error:  # native libraries raise every kind of error

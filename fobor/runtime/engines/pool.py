@@ -47,6 +47,10 @@ class EnginePool:
                 self._free.append(engine)
                 self._freed.notify_all()
 
+    def warm_up(self) -> None:
+        for engine in self.engines:
+            engine.warm_up()
+
     def map(self, photos: Iterable[np.ndarray]) -> Iterator[Outputs]:
         """The outputs of each batch, in order."""
         return threaded_map(self.run, batched(photos, self.batch_size), self.count, self.count + 1)
@@ -89,7 +93,7 @@ class ServingPool:
         return self._with_fallback(EnginePool.run, photos)
 
     def warm_up(self) -> None:
-        self._with_fallback(lambda pool, _: [engine.warm_up() for engine in pool.engines], [])
+        self._with_fallback(lambda pool, _: pool.warm_up(), [])
 
     def _open(self, options: EngineOptions) -> EnginePool:
         pool = EnginePool(self._candidates.open_next(options, self._probe.verify))

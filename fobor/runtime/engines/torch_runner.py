@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from queue import LifoQueue
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -54,7 +54,8 @@ def without_tf32() -> Iterator[None]:
 
     The settings are the whole process's, so they are put back. A captured graph keeps the kernels chosen in here.
     """
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
     # Reading `allow_tf32` is an error once `fp32_precision` has been set, while writing it sets both.
     before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
     matmul.allow_tf32 = cudnn.allow_tf32 = False

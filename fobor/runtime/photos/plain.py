@@ -15,6 +15,7 @@ from fobor.runtime.photos.preprocessing import Preprocessing
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 64 * 10**6
 MID_GREY = 128
+MOST_REDUCTION = 8
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 
 
@@ -78,7 +79,10 @@ def describe(preprocessing: Preprocessing, source: str | bytes, find_gaps: bool)
             return None
         geometry = _geometry(preprocessing, image)
     # Enlarging would magnify the decoders' differences, and so small a photo costs the workers little.
-    if 2 * min(geometry.across, geometry.down) < preprocessing.size or (find_gaps and _has_gap(data)):
+    if 2 * min(geometry.across, geometry.down) < preprocessing.size:
+        return None
+    # At the greatest reduction, looking for a gap is nearly all of a worker's decoding, so a GPU saves nothing.
+    if find_gaps and (geometry.reduction == MOST_REDUCTION or _has_gap(data)):
         return None
     return PlainJpeg(source, end + len(END_OF_IMAGE), stamp, geometry, profile or None)
 

@@ -245,4 +245,5 @@ def test_a_decoder_that_leaves_old_pixels_in_a_gap_is_given_no_such_file(pool, c
     codec.spoil = stale
     loader, cut = started(pool), [path for path in unusual if path.endswith("cut and closed")]
     assert loader.decoder
-    assert_as_the_workers_give(loader, cut, loader.map(cut, 1))
+    sources = [*cut, jpeg((4000, 3000))]  # searching the second for a gap would cost as much as decoding it
+    assert_as_the_workers_give(loader, sources, loader.map(sources, 1))
