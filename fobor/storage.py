@@ -4,7 +4,6 @@ import errno
 import hashlib
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ import msgspec
 from fobor.errors import DiskFullError, FoborError, check
 from fobor.locking import exclusive
 from fobor.signals import unwinding
+from fobor.swapping import INSIDE, Swap
 
 log = logging.getLogger(__name__)
 
@@ -93,25 +93,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(file.name, path)
 
 
-def _scratch(folder: Path) -> Path:
-    """Where the new folder is built, and where the old one lies for the moment of the swap."""
-    real = folder.resolve()
-    return real.parent / f".{real.name}.partial"
-
-
-def _is_mid_swap(folder: Path) -> bool:
-    return not folder.exists() and all((_scratch(folder) / name).exists() for name in ("old", "new"))
-
-
-def _clear_scratch(folder: Path) -> None:
-    """Put the old folder back if the new one never took its place, and remove the rest."""
-    scratch = _scratch(folder)
-    if _is_mid_swap(folder):
-        (scratch / "old").rename(folder.resolve())
-    if scratch.exists():
-        shutil.rmtree(scratch)
-
-
 def _renamed(content: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in content.items()}
 
@@ -134,8 +115,8 @@ class Store(Generic[T]):
             try:
                 return self._read(folder)
             except (FoborError, FileNotFoundError):
-                if _is_mid_swap(folder):
-                    with self.locked(folder):  # waits for the swap to end, or undoes one that was killed
+                if Swap(folder, self.manifest).is_unfinished:
+                    with self.locked(folder):  # waits for the swap to end, or settles one that was killed
                         continue
                 if self.edition(folder) == before:
                     raise
@@ -186,51 +167,61 @@ class Store(Generic[T]):
     @contextmanager
     def locked(self, folder: Path) -> Iterator[None]:
         """Hold the right to change `folder`, waiting for any other command that has it. A thread may nest this."""
-        message = "Another command is changing the %s %s. Waiting for it to end."
-        with exclusive(folder, lambda: log.warning(message, self.kind, folder)) as outermost:
+        swap, message = Swap(folder, self.manifest), "Another command is changing the %s %s. Waiting for it to end."
+        check(
+            not swap.guarded.parent.exists() or os.access(swap.guarded.parent, os.W_OK),
+            f"{folder} can't be written. Mend its permissions, or write the {self.kind} elsewhere with -o.",
+        )
+        with exclusive(swap.guarded, lambda: log.warning(message, self.kind, folder)) as outermost:
             if outermost:
-                _clear_scratch(folder)
+                swap.tidy()
             yield
 
     @contextmanager
-    def staging(self, folder: Path) -> Iterator[Path]:
-        """An empty folder that takes the place of `folder` if the block ends well."""
-        folder = folder.resolve()
-        scratch = _scratch(folder)
-        with unwinding(), naming_full_disk(folder), self.locked(folder):
-            self.check_replaceable(folder)
-            try:
-                (scratch / "new").mkdir(parents=True)
-                yield scratch / "new"
-                self.check_replaceable(folder)
-                if folder.exists():
-                    folder.rename(scratch / "old")
-                (scratch / "new").rename(folder)
-            finally:
-                _clear_scratch(folder)
+    def staging(self, folder: Path, keep_others: bool = False) -> Iterator[Path]:
+        """An empty folder that takes the place of `folder` if the block ends well.
 
-    def check_replaceable(self, folder: Path) -> None:
-        """Only an empty folder, or one of this kind with nothing added, may be overwritten."""
+        Files that fobor did not write are refused, or with `keep_others` carried over.
+        """
+        swap = Swap(folder := folder.resolve(), self.manifest)
+        with unwinding(), naming_full_disk(folder), self.locked(folder):
+            self.check_replaceable(folder, keep_others)
+            try:
+                swap.new.mkdir(parents=True)
+                yield swap.new
+                new = set(self._names(swap.new))
+                others = self.check_replaceable(folder, keep_others)
+                for name in new.intersection(others):
+                    raise FoborError(f"{folder} holds {name}, which fobor did not write and now needs. Rename it.")
+                swap.commit(set(self._names(folder)) - new - set(others), others)
+            finally:
+                swap.tidy()
+
+    def check_replaceable(self, folder: Path, keep_others: bool = False) -> list[str]:
+        """Only an empty folder, or one of this kind, may be overwritten. Returns the files that were added to it."""
         if not folder.exists():
-            return
+            return []
         refusal = f"{folder} exists and is not a fobor {self.kind}. Choose another output, or remove it."
         check(folder.is_dir(), refusal)
-        if not any(folder.iterdir()):
-            return
+        if all(path.name.startswith(INSIDE) for path in folder.iterdir()):
+            return []
         if (ours := self.listed(folder)) is None:
             raise FoborError(refusal)
-        if foreign := [name for name in self._names(folder) if name not in ours]:
+        others = [name for name in self._names(folder) if name not in ours]
+        if others and not keep_others:
             raise FoborError(
-                f"{folder} holds {foreign[0]}, which fobor did not write. Move it, or choose another output."
+                f"{folder} holds {others[0]}, which fobor did not write. Move it, or choose another output."
             )
+        return others
 
     def damaged(self, folder: Path, cause: str) -> FoborError:
         remedy = f"Copy it again, or remake it with `{MAKERS[self.kind]}`."
         return FoborError(f"the {self.kind} {folder} is damaged: {cause}. {remedy}")
 
     def _names(self, folder: Path) -> list[str]:
-        paths = (path for path in folder.rglob("*") if not path.is_dir() and not path.name.startswith(LITTER))
-        return sorted({path.relative_to(folder).as_posix() for path in paths} - {self.manifest})
+        paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+        names = {path.relative_to(folder).as_posix() for path in paths if not path.name.startswith(LITTER)}
+        return sorted(name for name in names - {self.manifest} if not name.startswith(INSIDE))
 
     def _envelope(self, folder: Path) -> _Envelope:
         path, remedy = folder / self.manifest, f"`{MAKERS[self.kind]}` makes one."

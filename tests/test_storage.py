@@ -1,5 +1,6 @@
 """A model or a bundle is changed by one command at a time, and is whole whenever it is read."""
 
+import errno
 import os
 import signal
 import threading
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fobor import storage
+from fobor import FoborError, storage
 from fobor.storage import Store
 from tests.helpers import run_python
 
@@ -119,3 +120,47 @@ with store.staging(folder) as staged:
 """
     assert f"DiskFullError: {folder} can't be written (File too large)" in run_python(code, folder).stderr
     assert (STORE.read(folder)[0], os.listdir(tmp_path)) == ({"number": 1}, ["bundle"])
+
+
+@pytest.fixture(params=["movable", "mount point", "busy"])
+def placed(request, tmp_path, monkeypatch):
+    """A folder that can be renamed, one that is known not to be, and one that turns out not to be."""
+    folder, rename = write(tmp_path / "bundle", 1), Path.rename
+
+    def refuse(path, target):
+        if path == folder:
+            raise OSError(errno.EBUSY, "busy")
+        return rename(path, target)
+
+    if request.param != "movable":
+        monkeypatch.setattr(Path, "rename", refuse)
+    monkeypatch.setattr(os.path, "ismount", lambda path: request.param == "mount point" and path == folder)
+    return folder
+
+
+def test_a_persons_files_are_carried_over_or_refused(placed):
+    (placed / "notes").mkdir()
+    (placed / "linked").symlink_to("notes")
+    with (placed / "notes" / "rows.csv").open("w") as rows:
+        with STORE.staging(placed, keep_others=True) as staged:
+            (staged / "head").touch()
+            STORE.seal(staged, {"number": 2})
+        rows.write("later")
+    assert (STORE.read(placed)[0], (placed / "linked" / "rows.csv").read_text()) == ({"number": 2}, "later")
+    assert sorted(os.listdir(placed)) == ["bundle.json", "head", "linked", "notes"]
+    assert os.listdir(placed.parent) == ["bundle"]
+    with pytest.raises(FoborError, match="holds linked, which fobor did not write"):
+        write(placed, 3)
+
+
+def test_a_kill_while_files_are_moved_into_a_mount_point_is_made_good(tmp_path):
+    folder = write(tmp_path / "bundle", 1)
+    code = f"""{WRITER}
+os.path.ismount, replace = lambda path: path == folder, os.replace
+os.replace = lambda path, target: os._exit(9) if target == folder / "bundle.json" else replace(path, target)
+with store.staging(folder) as staged:
+    (staged / "weights").write_text("2")
+    store.seal(staged, {{"number": 2}})
+"""
+    assert run_python(code, folder).returncode == 9
+    assert STORE.read(folder)[0] == {"number": 2}
