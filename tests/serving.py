@@ -1,8 +1,11 @@
 """A ready bundle and photos for it, for tests that must run without torch."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
+
+from fobor.runtime.bundle import BUNDLES, Bundle
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 BUNDLE = FORMAT_1 / "bundle"
@@ -13,3 +16,9 @@ def frames(count):
     """Pictures that each get a score of their own: "class 0", "class 1" and unknown in turn, ever more blended."""
     pictures = [Image.open(path).convert("RGB") for path in PHOTOS]
     return [Image.blend(pictures[n % 3], pictures[(n + 1) % 3], n // 3 / 100) for n in range(count)]
+
+
+def with_threshold(folder, threshold, **fields):
+    """Change a copy of the bundle, as calibrate would."""
+    manifest = Bundle.open(folder).manifest
+    BUNDLES.seal(folder, replace(manifest, calibration=replace(manifest.calibration, threshold=threshold), **fields))

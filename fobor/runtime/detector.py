@@ -1,28 +1,27 @@
 """A loaded bundle that names photos or calls them unknown."""
 
-import ctypes
-import os
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from typing_extensions import Self
 
-from fobor.errors import FoborError, check
+import fobor
+from fobor.errors import FoborError
+from fobor.progress import log
 from fobor.runtime.bundle import BUNDLES, Bundle
 from fobor.runtime.engines.base import Engine, EngineOptions, Outputs
-from fobor.runtime.engines.pool import ServingPool
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.loader import Loader
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.sources import as_many, captured, path_of
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.results import DecisionRule, Result
+from fobor.runtime.runner import EngineChoice, ReplacedError, Runner
 from fobor.runtime.streams import batched, threaded_map
 from fobor.storage import PathLike
 
@@ -34,20 +33,26 @@ class Scored:
     paths: list[str | None]
     failures: list[Failure | None]
     outputs: Outputs | None
+    bundle: Bundle
+    rule: DecisionRule
+
+
+class _Edition(NamedTuple):
+    """All that depends on the bundle. It is replaced as one, so no batch meets two bundles."""
+
+    bundle: Bundle
+    rule: DecisionRule
+    runner: Runner
 
 
 class Detector:
     """Use `Detector.load`. One detector can be shared by threads, and on a CPU by forked processes."""
 
-    def __init__(
-        self, bundle: Bundle, pool: DecodePool, rule: DecisionRule, start: Callable[[Loader], ServingPool]
-    ) -> None:
-        self.bundle, self.pool, self.rule = bundle, pool, rule
-        self.loader = Loader(bundle.manifest.preprocessing, pool)
-        self._start, self._starting = start, threading.Lock()
-        self._serving: ServingPool | None = start(self.loader)
-        self._restarts = all(not engine.gpu and engine.name != "pytorch" for engine in self.engines)
-        _loaded.add(self)
+    def __init__(self, folder: Path, pool: DecodePool, choice: EngineChoice, top: int, review: float) -> None:
+        self.pool, self.top, self._review, self._choice = pool, top, review, choice
+        self._seen: tuple[int, int] | None = None
+        self._refreshing = threading.Lock()
+        self._edition = self._open(folder, None)
 
     @classmethod
     def load(
@@ -68,30 +73,59 @@ class Detector:
 
         `throughput` sets the engine and the loader up for many photos, where the default answers a single one soonest.
         """
-        options = EngineOptions(batch_size, throughput, threads, trust_engine)
+        choice = EngineChoice(device, engine, EngineOptions(batch_size, throughput, threads, trust_engine))
+        return cls(Path(bundle), DecodePool(workers), choice, top, review)
+
+    def _open(self, folder: Path, running: Runner | None) -> _Edition:
         while True:
-            opened = Bundle.open(bundle)
-            rule, pool = DecisionRule(opened.manifest, top, review), DecodePool(workers)
-            pool.start(pool.size if throughput else 1)
-            with suppress(_ReplacedError):
-                return cls(opened, pool, rule, partial(_start_engines, opened, device, engine, options))
+            self._seen = BUNDLES.edition(folder)
+            bundle = Bundle.open(folder)
+            rule = DecisionRule(bundle.manifest, self.top, self._review)
+            if running and running.computes_as(bundle):
+                running.bundle = bundle
+                return _Edition(bundle, rule, running)
+            self.pool.start(self.pool.size if self._choice.options.throughput else 1)
+            with suppress(ReplacedError):
+                return _Edition(bundle, rule, Runner(bundle, self.pool, self._choice))
+
+    def refresh(self) -> bool:
+        """Switch to the bundle that is in the folder now, if a command has changed it. Returns whether it did.
+
+        Calls that are under way end with the old bundle. If the new one does not load, the old one stays in use.
+        """
+        folder = self.bundle.folder
+        if BUNDLES.edition(folder) in (None, self._seen):
+            return False
+        with self._refreshing:
+            before = self._edition
+            try:
+                self._edition = self._open(folder, before.runner)
+            except (FoborError, OSError) as error:
+                log.warning("%s has changed but does not load, so the earlier bundle stays in use: %s", folder, error)
+            return self._edition.bundle != before.bundle
+
+    def teach(self, photos: PathLike | None = None, **keywords: Any) -> Any:
+        """As `fobor.teach` on this detector's bundle, which it then uses."""
+        own = {"device": self._choice.device, "engine": self._choice.engine}
+        result = fobor.teach(self.bundle.folder, photos, **own | keywords)
+        self.refresh()
+        return result
+
+    @property
+    def bundle(self) -> Bundle:
+        return self._edition.bundle
+
+    @property
+    def rule(self) -> DecisionRule:
+        return self._edition.rule
+
+    @property
+    def loader(self) -> Loader:
+        return self._edition.runner.loader
 
     @property
     def engines(self) -> list[Engine]:
-        return self._engine_pool.engines
-
-    @property
-    def _engine_pool(self) -> ServingPool:
-        """In a forked process the engines are started again, when they are first needed."""
-        with self._starting:
-            if self._serving is None:
-                check(
-                    self._restarts,
-                    "this detector was loaded before the process forked, which CUDA and PyTorch do not survive. "
-                    "Call Detector.load in each worker process instead.",
-                )
-                self._serving = self._start(self.loader)
-            return self._serving
+        return self._edition.runner.engines.engines
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -123,7 +157,10 @@ class Detector:
 
         An iterator's photos are copied as they come, unless the caller knows that they are `settled` and won't change.
         """
-        many, engines = as_many(photos), self._engine_pool
+        if self._edition.runner.is_abandoned:
+            self.refresh()  # the engines start again from the folder's files, which may have changed since the load
+        many, (bundle, rule, runner) = as_many(photos), self._edition
+        engines = runner.engines
         paths: deque[str | None] = deque()
 
         def named() -> Iterator[Source]:
@@ -131,21 +168,26 @@ class Detector:
                 paths.append(path_of(source))
                 yield source
 
+        def run(batch: list[tuple[str | None, Any]]) -> Scored:
+            pixels = [item for _, item in batch if not isinstance(item, Failure)]
+            failures = [item if isinstance(item, Failure) else None for _, item in batch]
+            return Scored([path for path, _ in batch], failures, engines.run(pixels) if pixels else None, bundle, rule)
+
         sources = named() if settled or isinstance(many, list | tuple) else captured(named())
-        decoded = ((paths.popleft(), pixels) for pixels in self.loader.map(sources, engines.batch_size))
-        return threaded_map(self._score, batched(decoded, engines.batch_size), engines.count, engines.count + 1)
+        decoded = ((paths.popleft(), pixels) for pixels in runner.loader.map(sources, engines.batch_size))
+        return threaded_map(run, batched(decoded, engines.batch_size), engines.count, engines.count + 1)
 
     def results(self, scored: Scored) -> list[Result]:
         rows = list(zip(scored.paths, scored.failures, strict=True))
         judged = iter(
-            self.rule([path for path, failure in rows if not failure], scored.outputs) if scored.outputs else ()
+            scored.rule([path for path, failure in rows if not failure], scored.outputs) if scored.outputs else ()
         )
         return [Result(path, "error", error=failure.cause) if failure else next(judged) for path, failure in rows]
 
     def warm_up(self) -> None:
         """Compile and allocate now, so that no later batch waits. For servers and benchmarks."""
         self.pool.start(self.pool.size)
-        self._engine_pool.warm_up()
+        self._edition.runner.engines.warm_up()
 
     def close(self) -> None:
         """Stop the decode workers. Dropping the detector does too."""
@@ -156,35 +198,3 @@ class Detector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _score(self, batch: list[tuple[str | None, Any]]) -> Scored:
-        pixels = [item for _, item in batch if not isinstance(item, Failure)]
-        failures = [item if isinstance(item, Failure) else None for _, item in batch]
-        return Scored([path for path, _ in batch], failures, self._engine_pool.run(pixels) if pixels else None)
-
-
-class _ReplacedError(FoborError):
-    """Another command replaced the bundle after it was checked."""
-
-
-def _start_engines(bundle: Bundle, device: str, engine: str, options: EngineOptions, loader: Loader) -> ServingPool:
-    """Engines read the bundle's files themselves, so those must still be the ones that its manifest describes."""
-    try:
-        return ServingPool(bundle, device, engine, options, loader)
-    finally:
-        if BUNDLES.listed(bundle.folder) != bundle.files:
-            raise _ReplacedError(f"the bundle {bundle.folder} has been replaced or removed. Load it again.")
-
-
-_loaded: "weakref.WeakSet[Detector]" = weakref.WeakSet()
-
-
-def _abandon_engines() -> None:
-    """A fork copies the engines without their threads. Using one would hang, and so would freeing it, even at exit."""
-    for detector in _loaded:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((detector._serving, detector.loader)))
-        detector._serving, detector._starting = None, threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_engines)

@@ -159,7 +159,7 @@ def classifier_from_file(name: str, file: WeightFile) -> tuple[Any, dict[str, An
     model = build_timm(architecture, {**built_with, "num_classes": len(state[head])})
     _load_state(model, state)
     model.pretrained_cfg = cfg | own | {"input_size": size}
-    names = next(
+    names: list[Any] = next(
         (said[key] for key in ("label_names", "class_names", "classes") if isinstance(said.get(key), list)), []
     )
     if isinstance(numbers := said.get("class_to_idx"), dict):

@@ -5,18 +5,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
 from fobor import Detector
-from fobor.runtime import detector as detector_module
+from fobor.runtime import runner
 from fobor.runtime.bundle import BUNDLES
 from fobor.runtime.photos.pool import DecodePool
 from tests.helpers import run_python
 from tests.runtime.photos.files import saved
-from tests.serving import BUNDLE, PHOTOS, frames
+from tests.serving import BUNDLE, PHOTOS, frames, with_threshold
 
 FRAMES = frames(30)
 
@@ -167,7 +168,7 @@ def test_windows_workers_get_a_process_group_of_their_own(monkeypatch):
 
 
 def test_a_bundle_that_is_replaced_while_it_loads_is_loaded_again(tmp_path, monkeypatch):
-    folder, start = shutil.copytree(BUNDLE, tmp_path / "bundle"), detector_module.ServingPool
+    folder, start = shutil.copytree(BUNDLE, tmp_path / "bundle"), runner.ServingPool
 
     def replace_first(bundle, *rest):
         monkeypatch.undo()
@@ -175,5 +176,20 @@ def test_a_bundle_that_is_replaced_while_it_loads_is_loaded_again(tmp_path, monk
         BUNDLES.seal(folder, bundle.manifest)
         return start(bundle, *rest)
 
-    monkeypatch.setattr(detector_module, "ServingPool", replace_first)
+    monkeypatch.setattr(runner, "ServingPool", replace_first)
     assert "added" in Detector.load(folder, device="cpu").bundle.files
+
+
+def test_refresh_switches_between_calls_and_survives_a_bad_bundle(tmp_path, caplog):
+    detector = Detector.load(folder := shutil.copytree(BUNDLE, tmp_path / "bundle"), device="cpu")
+    under_way, engines = detector.stream([PHOTOS[0]] * 99), detector.engines
+    assert (next(under_way).verdict, detector.refresh()) == ("known", False)
+    with_threshold(folder, 99)
+    assert (detector.refresh(), detector.refresh(), detector.engines is engines) == (True, False, True)
+    assert ({result.verdict for result in under_way}, detector.predict(PHOTOS[0])[0].verdict) == ({"known"}, "unknown")
+    manifest = detector.bundle.manifest
+    BUNDLES.seal(folder, replace(manifest, preprocessing=replace(manifest.preprocessing, frame="whole")))
+    assert (detector.refresh(), detector.loader.preprocessing.frame) == (True, "whole")
+    (folder / "bundle.json").write_text("{")
+    assert (detector.refresh(), detector.refresh(), detector.predict(PHOTOS[0])[0].error) == (False, False, None)
+    assert caplog.text.count("the earlier bundle stays in use") == 1

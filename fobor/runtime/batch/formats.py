@@ -92,10 +92,17 @@ class Csv:
             self.is_ragged = bool(start)
             return
         file.seek(0)
-        lines, taken = _lines(file), []
+        lines = _lines(file)
+        taken: list[str] = []
         above = self._read_header(lines)
         yield from above
-        reader = csv.reader((taken.append(line) or line for line in lines), delimiter=self.delimiter, strict=True)
+
+        def recorded() -> Iterator[str]:
+            for line in lines:
+                taken.append(line)
+                yield line
+
+        reader = csv.reader(recorded(), delimiter=self.delimiter, strict=True)
         for number in count(len(above) + 1):
             try:
                 cells = next(reader, None)
@@ -120,7 +127,7 @@ class Csv:
 
     def _read_header(self, lines: Iterator[str]) -> list[Record]:
         """The header, and any title above it."""
-        records = []
+        records: list[Record] = []
         for number, line in enumerate(islice(lines, LINES_ABOVE_HEADER), 1):
             for delimiter in ",;\t":
                 names = [name.strip(' "\ufeff\r\n').lower() for name in _split(line.lstrip("\ufeff"), delimiter)]

@@ -92,6 +92,7 @@ class Resumer:
     """
 
     run: str
+    names: Sequence[str]
     classes: Sequence[str]
     places: Places
     history: History
@@ -104,16 +105,12 @@ class Resumer:
             self._alike.setdefault(_as_a_spreadsheet_sees(name), []).append(name)
 
     def plan(self, records: Iterable[Record], file: Path) -> Plan:
-        plan = Plan()
+        plan, is_empty, continues = Plan(), True, False
         outdated: dict[bytes, list[tuple[Row, int | None]]] = {}  # each row, and its number if it may go
         for record in records:
             if not record.row:
                 continue
-            check(
-                record.row["run"] == self.run,
-                f"{file} was made with another bundle, threshold, --top or --review. "
-                "Choose another output, or --overwrite.",
-            )
+            is_empty, continues = False, continues or self._continues(record.row)
             row = checked(record, file)
             stamp = Stamp.of(row)
             row["label"] = self._class_of(row, stamp, record, file)
@@ -122,6 +119,7 @@ class Resumer:
             if changes := {name: row[name] for name in ("path", "verdict", "label") if row[name] != record.row[name]}:
                 plan.mended[record.number] = changes
             is_ours = not record.has_notes and stamp.vouches_for(row["verdict"], row["label"])
+            is_ours = is_ours and (row["run"] == self.run or not stamp.file)
             now = stamp_of(path)
             key = self.places.key(path, now)
             if now != stamp.file and os.path.lexists(path):
@@ -136,6 +134,11 @@ class Resumer:
             plan.done.add(key)
             if self.watching:
                 self.history.add(row)
+        check(
+            is_empty or continues,
+            f"{file} was made with another bundle, threshold, --top or --review. "
+            "Choose another output, or --overwrite.",
+        )
         for key, rows in outdated.items():
             row, number = rows[-1]
             if key in plan.done:
@@ -146,6 +149,11 @@ class Resumer:
                 self.history.add(row)
         return plan
 
+    def _continues(self, row: Row) -> bool:
+        """A watched bundle can be taught or calibrated, so one row of this run or its lineage vouches for a file."""
+        is_kin = str(row["run"]).partition("-")[0] == self.run.partition("-")[0] and set(self.names) <= set(row)
+        return row["run"] == self.run or (self.watching and is_kin)
+
     def _class_of(self, row: Row, stamp: Stamp, record: Record, file: Path) -> str | None:
         """A spreadsheet saves the label 001 as 1, and true as TRUE."""
         label = row["label"]
@@ -153,7 +161,9 @@ class Resumer:
         if len(alike) > 1:
             written = [name for name in alike if stamp.answer and stamp.vouches_for(row["verdict"], name)]
             alike = written or [name for name in alike if name == label]
-        if len(alike) != 1 and self.sorting and row["verdict"] == "known":
+        # Another run's label may be a class that has since been forgotten.
+        is_as_written = row["run"] != self.run and stamp.vouches_for(row["verdict"], label)
+        if len(alike) != 1 and self.sorting and row["verdict"] == "known" and not is_as_written:
             raise bad_cell(record, "label", file, f'To sort it, use one of the classes, such as "{self.classes[0]}".')
         return alike[0] if len(alike) == 1 else label
 

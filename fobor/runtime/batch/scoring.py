@@ -34,26 +34,27 @@ class Scorer:
     used: Callable[[], dict[str, str]]
     run: str
     rule: DecisionRule
+    detector: Detector | None = None
 
 
 def run_id(bundle: Bundle, rule: DecisionRule) -> str:
     """All that decides a row, apart from the photo. The letter keeps a spreadsheet from reading it as a number.
 
     The fields are listed by name, so that a new field of a manifest does not stop earlier results from resuming.
+    The part before a hyphen stays the same when a bundle is taught or calibrated.
     """
     manifest = bundle.manifest
     preprocessing = {name: getattr(manifest.preprocessing, name) for name in PREPROCESSING_FIELDS}
     if manifest.preprocessing.levels != SIXTEEN_BITS:
         preprocessing["levels"] = manifest.preprocessing.levels
     calibration = {name: getattr(manifest.calibration, name) for name in CALIBRATION_FIELDS}
-    return (
-        "r" + digest(bundle.graph_id, manifest.classes, preprocessing, calibration, rule.top, float(rule.review))[:11]
-    )
+    run = digest(bundle.graph_id, manifest.classes, preprocessing, calibration, rule.top, float(rule.review))[:11]
+    origin = getattr(manifest, "origin", "")
+    return f"r{digest(origin, float(rule.review))[:11]}-{run[:8]}" if origin else f"r{run}"
 
 
 def score_rows(detector: Detector, paths: Iterable[str]) -> Iterator[list[Row]]:
     """Rows, a batch at a time. A file's stamp is taken before it is read, so a change during the read shows later."""
-    run = run_id(detector.bundle, detector.rule)
     stamps: deque[str] = deque()
 
     def stamped() -> Iterator[str]:
@@ -61,7 +62,9 @@ def score_rows(detector: Detector, paths: Iterable[str]) -> Iterator[list[Row]]:
             stamps.append(stamp_of(path))
             yield path
 
+    run = ""
     for scored in detector.score(stamped(), settled=True):
+        run = run or run_id(scored.bundle, scored.rule)
         rows = [to_row(result, run, stamps.popleft()) for result in detector.results(scored)]
         for row, failure in zip(rows, scored.failures, strict=True):
             if failure and not failure.lasting:

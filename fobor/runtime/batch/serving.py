@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from fobor.errors import FoborError, check
-from fobor.progress import progress
+from fobor.progress import log, progress
 from fobor.runtime.batch.reading import read_rows
 from fobor.runtime.batch.result_file import ResultFile, clear, lock
 from fobor.runtime.batch.resuming import History, Places, Resumer
@@ -95,11 +95,13 @@ def serve_batch(
     with ExitStack() as stack:
         journal = stack.enter_context(lock(output, resume, overwrite))
         scorer = _scorer(stack, bundle, ray, loading)
-        file = ResultFile(journal, columns(scorer.rule.top), scorer.run)
+        # A watched bundle may be taught more classes than it has now.
+        names = columns(scorer.detector.top if watch and scorer.detector else scorer.rule.top)
+        file = ResultFile(journal, names, scorer.run)
         stack.callback(file.close)
         done: set[bytes] = set()
         if resume:
-            done = file.resume(Resumer(scorer.run, scorer.rule.classes, places, history, watch, bool(sorter)))
+            done = file.resume(Resumer(scorer.run, names, scorer.rule.classes, places, history, watch, bool(sorter)))
             for row in read_rows(journal):
                 note(row)
         elif not watch and next(iter(walk), None) is None:
@@ -117,7 +119,7 @@ def serve_batch(
         with progress(None, "Scoring", "photos") as bar:
             if not watch:
                 stack.callback(_count_ahead(walk, len(done), bar).set)
-            for rows in _watched(Watcher(walk, stop), score) if watch else score(walk):
+            for rows in _watched(Watcher(walk, stop), score, scorer.detector) if watch else score(walk):
                 repeats = [history.repeated(row) for row in rows]
                 file.append([row for row, repeat in zip(rows, repeats, strict=True) if not repeat])
                 for row, repeat in zip(rows, repeats, strict=True):
@@ -179,7 +181,7 @@ def _scorer(stack: ExitStack, bundle: PathLike | Detector, ray: str | None, load
         else stack.enter_context(Detector.load(bundle, **{"throughput": True, **loading}))
     )
     run = run_id(detector.bundle, detector.rule)
-    return Scorer(lambda paths: score_rows(detector, paths), detector.describe, run, detector.rule)
+    return Scorer(lambda paths: score_rows(detector, paths), detector.describe, run, detector.rule, detector)
 
 
 def _count_ahead(walk: Walk, done: int, bar: tqdm) -> threading.Event:
@@ -194,8 +196,12 @@ def _count_ahead(walk: Walk, done: int, bar: tqdm) -> threading.Event:
     return abandoned
 
 
-def _watched(watcher: Watcher, score: Callable[[list[str]], Iterator[list[Row]]]) -> Iterator[list[Row]]:
+def _watched(
+    watcher: Watcher, score: Callable[[list[str]], Iterator[list[Row]]], detector: Detector | None
+) -> Iterator[list[Row]]:
     """An idle round gives no rows, which is the result file's cue to look for an editor's changes."""
     for ready in watcher.rounds():
+        if detector and detector.refresh():
+            log.info("%s has changed. New photos are scored with it as it is now.", detector.bundle.folder)
         for rows in score(ready) if ready else [[]]:
             yield [row for row in rows if row["verdict"] != "error" or not watcher.retry_later(row["path"])]

@@ -18,7 +18,7 @@ from fobor.runtime.batch.rows import stamp_of
 from fobor.runtime.batch.scoring import run_id
 from fobor.runtime.results import DecisionRule
 from tests.helpers import read_csv
-from tests.serving import BUNDLE, frames
+from tests.serving import BUNDLE, frames, with_threshold
 
 FRAMES = frames(9)
 ROWS = Path("rows.csv")
@@ -41,7 +41,7 @@ def serve(detector, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.mkdir("in")
     add(0, 1, 2)
-    return lambda output=ROWS, paths="in", **options: serve_batch(detector, paths, output, **options)
+    return lambda output=ROWS, paths="in", bundle=detector, **options: serve_batch(bundle, paths, output, **options)
 
 
 def save(rows, names=None, path=ROWS, encoding="utf-8", **dialect):
@@ -260,6 +260,18 @@ def test_a_reused_name_keeps_every_verdict(watched, serve):
     serve(resume=True)
     said = [(row["verdict"], row["label"]) for row in read_rows(ROWS) if row["path"] == "in/0.png"]
     assert ([verdict for verdict, _ in said], said[2][1], len(names())) == (["known", "unknown", "known"], "class 1", 5)
+
+
+def test_a_watcher_takes_up_a_changed_bundle_and_its_rows_still_resume(watched, serve):
+    bundle = Detector.load(shutil.copytree(BUNDLE, "bundle"), device="cpu")
+    with watched(bundle=bundle):
+        with_threshold(Path("bundle"), 99)
+        wait_until(lambda: bundle.threshold == 99)
+        add(3)
+        wait_until(lambda: len(names()) == 4)
+    rows = read_csv(ROWS)
+    assert (rows[0]["verdict"], rows[3]["verdict"], rows[0]["run"] != rows[3]["run"]) == ("known", "unknown", True)
+    assert (serve(bundle=bundle, resume=True).resumed, read_csv(ROWS)) == (4, rows)
 
 
 @pytest.mark.parametrize("moment", ["append", "copy"])
