@@ -48,9 +48,7 @@ def find_layout(root: Path, expected: Collection[str] = ()) -> Layout:
     if root.is_file() and root.suffix.lower() in SUFFIXES:
         table = Table.open(root, PhotoIndex(root.parent))
         if not table:
-            raise FoborError(
-                f"{root} names no photo under {root.parent}. It needs a column of files and one of labels."
-            )
+            raise FoborError(_unusable(root))
         return _from_tables(table)
     if (root / SORTED_MARK).exists() and (root / "known").is_dir():
         return Layout(root, _by_folder([*subfolders(root / "known"), *root.glob(naming.UNKNOWN)]))
@@ -61,7 +59,10 @@ def find_layout(root: Path, expected: Collection[str] = ()) -> Layout:
     except NoClassesError:
         if tables := _tables(root, needed=True):
             return _choose_table(tables)
+        _refuse_unusable_table(root)
         raise
+    if len(layout.train) == 1 and layout.root == root and not _tables(root, needed=False):
+        _refuse_unusable_table(root)
     tables = [table for table in _tables(root, needed=False) if _disagrees(table, layout)]
     if tables and len(layout.train) > 1 and not all(map(naming.is_session, layout.train)):
         raise FoborError(
@@ -157,10 +158,9 @@ def _check_classes(root: Path, folders: list[Path]) -> None:
         log.warning("Each folder in %s %s.", root, advice)
     full = (folder for folder in folders if _has_photos(folder) and not _is_beside_photos(folder, folders))
     if not folders or (any(map(_has_photos, folders)) and all(naming.is_container(folder.name) for folder in full)):
-        sheet = next((path for path in sorted(root.iterdir()) if path.suffix.lower() in SPREADSHEETS), None)
         raise NoClassesError(
             f"{root} has no class folders. Put the photos of each class in a folder of its own, such as "
-            f"{root / 'bolts'}, or " + (f"save {sheet} as CSV." if sheet else 'add a labels.csv of "file,label" rows.')
+            f'{root / "bolts"}, or add a labels.csv of "file,label" rows.'
         )
 
 
@@ -198,6 +198,18 @@ def _tables(root: Path, needed: bool) -> list[Table]:
     if needed and faults and not usable:
         raise faults[0]
     return usable
+
+
+def _refuse_unusable_table(root: Path) -> None:
+    """A file that is named as a labels table, but can't serve as one, is the likely cause of there being no classes."""
+    for path in sorted(root.glob("[!.]*")):
+        if "label" in path.stem.lower() or plain_split(path.stem) == "train":
+            check(path.suffix.lower() not in SPREADSHEETS, f"{path} can't be read. Save it as CSV, or move it away.")
+            check(path.suffix.lower() not in (".csv", ".tsv"), _unusable(path))
+
+
+def _unusable(table: Path) -> str:
+    return f"no row of {table} has both a photo that is under {table.parent} and a label. Mend it, or move it away."
 
 
 def _disagrees(table: Table, layout: Layout) -> bool:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice, product, takewhile
@@ -25,6 +26,7 @@ LABEL_HEADINGS = (
 )
 FILE_HEADING = r"(file|image|img|photo|picture)?(file)?(name|path|id)?"
 SPLIT_HEADING = r"(data)?(split|set)|subset|partition|usage"
+MEASUREMENT = r"-?\d+[.,]\d*[1-9]\d*|\d{1,4}[-/.]\d\d?[-/.]\d{2,4}.*"
 NO_LABEL = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 Cells = list[str]
@@ -171,12 +173,18 @@ class Table:
             marked = [[at for at in flags if float(flags[at][row])] for row in range(len(rows))]
             if len(flags) > 1 and max(map(len, marked)) == 1:  # a column for each class, and a 1 in one of them
                 return [_cell(self.headings, ats[0]) if ats else "" for ats in marked]
-        # A column with no value twice holds row numbers or notes.
-        candidates = named or [at for at, cells in columns.items() if len(columns) == 1 or len(set(cells)) < len(cells)]
+        # With no heading to go by, rule out row numbers, dates and measurements.
+        unheaded = [] if self._columns(LABEL_HEADINGS[0]) else list(columns)
+        unheaded = [
+            at for at in unheaded if not all(re.fullmatch(MEASUREMENT, cell) for cell in filter(None, columns[at]))
+        ]
+        candidates = named or [at for at in unheaded if len(columns) == 1 or not _counts_rows(columns[at])]
         pairings = len(set(zip(*(columns[at] for at in candidates), strict=True)))
         if not candidates or any(len(set(columns[at])) != pairings for at in candidates):
             candidates = [at for at in named if self.headings[at].lower() == "label"]
-        check(bool(candidates), f'it is not clear which column of {self.path} holds the classes. Head it "label".')
+        check(
+            bool(candidates), f'it is not clear which column of {self.path} holds the classes. Fill one headed "label".'
+        )
         return min((columns[at] for at in candidates), key=lambda cells: all(map(str.isdigit, filter(None, cells))))
 
 
@@ -205,6 +213,10 @@ def _json_rows(text: str, lines: bool) -> list[Cells]:
     return [names, *([str(value) if isinstance(value, str | int | float) else "" for value in row] for row in values)]
 
 
+def _counts_rows(cells: Cells) -> bool:
+    return len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+
+
 def _cell(cells: Cells, at: int) -> str:
     return cells[at] if at < len(cells) else ""
 
@@ -214,9 +226,10 @@ def _is_heading(cell: str, *patterns: str) -> bool:
 
 
 def _one_spelling(cells: Cells) -> Cells:
-    """People type "Hex bolt" and "hex  bolt" for one class, and programs 3 and 3.0. The letters "a" and "A" differ."""
+    """People type "Hex bolt" and "hex  bolt." for one class, and programs 3 and 3.0. The letters "a" and "A" differ."""
     labels = [re.sub(r"^(\d+)\.0$", r"\1", " ".join(same_name(cell).split())) for cell in cells]
-    keys = [label.casefold() if len(label) > 1 else label for label in labels]
+    plain = (unicodedata.normalize("NFKC", label).rstrip(".") for label in labels)
+    keys = [label.casefold() if len(label) > 1 else label for label in plain]
     commonest: dict[str, str] = dict.fromkeys(NO_LABEL, "")
     for (key, label), _ in Counter(zip(keys, labels, strict=True)).most_common():
         commonest.setdefault(key, label)

@@ -88,7 +88,8 @@ def test_folders(lay_out, patterns, expected):
         ("{train2017,val2017}", "train2017 has no class folders"),
         ("images masks", "no class folders"),
         ("images labels/{0,1,2}.txt", "no class folders"),
-        ("images labels.xlsx", "save data/labels.xlsx as CSV"),
+        ("images labels.xlsx", "labels.xlsx can't be read. Save it as CSV"),
+        ("scans labels.csv", "no row of data/labels.csv has both"),
         ("train/a val/{a,b}", '"b" in data/val is not one of the training classes'),
     ],
 )
@@ -118,7 +119,7 @@ def labelled(dataset):
         ("labels.csv", "0.jpg,hex bolt\n1.jpg,nut\n2.jpg,nut"),
         (
             "labels.csv",
-            "\ufeffParts, May\r\n\r\nKlasse;Bild\r\nhex bolt;0.JPG\r\n;\r\nnut ;1.jpg\r\nNut;2.jpg\r\nSum;3",
+            "\ufeffParts, May\r\n\r\nKlasse;Bild\r\nhex bolt;0.JPG\r\n;\r\nnut ;1.jpg\r\nＮut.;2.jpg\r\nSum;3",
         ),
         ("labels.csv", ",id,class_id,class\n0,2,1,nut\n1,1,1,nut\n2,000,0,hex bolt\n3,9,1,nut\n"),
         ("labels.csv", "filename, hex bolt, nut\n0.jpg, 1, 0\n1.jpg, 0, 1\n2.jpg, 0, 1\n"),
@@ -158,7 +159,9 @@ def test_tables_among_folders(lay_out, patterns, texts, expected):
     ("patterns", "text", "message"),
     [
         ("images", "0.jpg,a\n1.jpg,b\n0.jpg,b", 'rows 1 and 3 .* both "a" and "b"'),
-        ("images", "file,colour,size\n0.jpg,red,big\n1.jpg,red,small\n2.jpg,blue,big", 'Head it "label"'),
+        ("images", "file,colour,size\n0.jpg,red,big\n1.jpg,red,small\n2.jpg,blue,big", 'headed "label"'),
+        ("images", "file,label,by\n0.jpg,,Ann\n1.jpg,,Ann", 'headed "label"'),
+        ("images", "n,file,taken\n1,0.jpg,2024-05-01\n2,1.jpg,2024-05-01", 'headed "label"'),
         ("images", "0.jpg,a\n7.jpg,b", 'no photo of "b".*7.jpg in row 2'),
         ("images", "0.jpg,é".encode("cp1252"), "Save it as UTF-8"),
         ("{images1,images2}", "0.jpg,a\n1.jpg,b", "row 1 .* could be .*images1/0.jpg or .*images2/0.jpg"),
