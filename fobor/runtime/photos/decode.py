@@ -9,7 +9,6 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -29,8 +28,6 @@ MAX_PIXELS = 250_000_000
 # Pillow's other formats include EPS, which it reads by running Ghostscript.
 COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
 RARER_FORMATS = ("WEBP", "TIFF", "AVIF", "JPEG2000")
-# The second only decodes, and so holds no GPL code.
-HEIF_PACKAGES = ("pillow_heif", "pi_heif")
 # A JPEG is decoded at no less than this multiple of the size wanted, which leaves the resize room to antialias.
 DRAFT_HEADROOM = 1.5
 # What makes a picture upright, for each EXIF orientation.
@@ -202,11 +199,15 @@ def _rarer_formats() -> tuple[str, ...]:
     # Pillow lists these deep greys only in little-endian order.
     OPEN_INFO.setdefault((MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
     OPEN_INFO.setdefault((MM, 1, (1,), 1, (12,), ()), ("I;16", "I;12"))
-    for package in HEIF_PACKAGES:
-        with suppress(ImportError):
-            import_module(package).register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-            return (*RARER_FORMATS, "HEIF")
-    return RARER_FORMATS
+    try:
+        import pillow_heif as heif
+    except ImportError:
+        try:
+            import pi_heif as heif  # the same decoder, without the GPL encoder
+        except ImportError:
+            return RARER_FORMATS
+    heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    return (*RARER_FORMATS, "HEIF")
 
 
 def _keep_only_orientation(tiff: Image.Image) -> None:

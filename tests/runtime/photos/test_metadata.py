@@ -9,6 +9,7 @@ from PIL import Image, ImageCms, PngImagePlugin, TiffImagePlugin
 
 from fobor.runtime.photos.decode import decode
 from fobor.runtime.photos.worker import Failure, attempt
+from tests.helpers import run_python
 from tests.runtime.photos.files import PICTURE, saved
 
 pillow_heif.register_heif_opener()
@@ -86,3 +87,15 @@ def test_colour_codes_are_followed(primaries, transfer, stored, expected):
     avif = saved(image, "AVIF").replace(b"nclx\0\1\0\x0d", b"nclx" + struct.pack(">HH", primaries, transfer))
     for data in (saved(image, "HEIF", save_nclx_profile=True, full_range_flag=1, **codes), avif):
         assert np.abs(shown(data) - expected).max() <= 4
+
+
+def test_without_the_heic_packages_only_heic_is_lost(tmp_path):
+    for name in ("a.heic", "a.webp"):
+        PICTURE.save(tmp_path / name)
+    code = """
+import sys; sys.modules["pillow_heif"] = sys.modules["pi_heif"] = None
+from fobor.runtime.photos.decode import decode
+print(decode("a.webp", 9).size); decode("a.heic", 9)
+"""
+    ran = run_python(code, cwd=tmp_path)
+    assert (ran.stdout, "HEIC needs: pip install pillow-heif" in ran.stderr) == ("(96, 72)\n", True)
