@@ -7,14 +7,16 @@ import time
 import psutil
 import pytest
 
-from fobor import serve_batch
+from fobor import Detector, serve_batch
 from fobor.runtime.batch.result_file import read_rows
 from tests.helpers import FOBOR, write_photos
+from tests.serving import BUNDLE
 
 pytest.importorskip("ray")
 
 
-def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(bundle, detector, tmp_path):
+def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(tmp_path):
+    detector = Detector.load(BUNDLE, device="cpu")
     sources = write_photos(folder := tmp_path / "in", 1, range(10))
     for number in range(800):
         os.link(sources[number % 10], folder / f"copy{number:04}.png")
@@ -22,7 +24,7 @@ def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(bundle, detector, t
     serve_batch(detector, folder, tmp_path / "local.csv")
     serve_batch(detector, sources[:3], output := tmp_path / "ray.parquet")
 
-    command = [*FOBOR, "serve-batch", bundle, "in", "-o", output, "--ray", "local", "--resume", "--device", "cpu"]
+    command = [*FOBOR, "serve-batch", BUNDLE, "in", "-o", output, "--ray", "local", "--resume", "--device", "cpu"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as run:
         journal = tmp_path / "ray.parquet.partial.jsonl"
         while run.poll() is None and not (journal.exists() and journal.stat().st_size > 10_000):
