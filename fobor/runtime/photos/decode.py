@@ -199,13 +199,17 @@ def _rarer_formats() -> tuple[str, ...]:
     # Pillow lists these deep greys only in little-endian order.
     OPEN_INFO.setdefault((MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
     OPEN_INFO.setdefault((MM, 1, (1,), 1, (12,), ()), ("I;16", "I;12"))
-    try:
-        import pillow_heif as heif
-    except ImportError:
-        try:
-            import pi_heif as heif  # the same decoder, without the GPL encoder
-        except ImportError:
-            return RARER_FORMATS
+    heif: Any = None
+    with suppress(ImportError):
+        import pi_heif  # the same decoder, without the GPL encoder
+
+        heif = pi_heif
+    with suppress(ImportError):
+        import pillow_heif
+
+        heif = pillow_heif
+    if not heif:
+        return RARER_FORMATS
     heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
     return (*RARER_FORMATS, "HEIF")
 
