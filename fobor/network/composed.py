@@ -5,15 +5,15 @@ from typing import Any
 import msgspec
 from torch import Tensor, nn
 
+from fobor.head.spec import HeadSpec
 from fobor.network.encoder import Encoder, EncoderSpec
-from fobor.network.head import Head
-from fobor.network.scores.base import HeadSpec
+from fobor.network.head import HeadModule
 
 
 class Network(nn.Module):
     """uint8 [B, side, side, 3] -> the named outputs of the head, or with no head, of the encoder."""
 
-    def __init__(self, encoder: Encoder, head: Head | None, outputs: tuple[str, ...]) -> None:
+    def __init__(self, encoder: Encoder, head: HeadModule | None, outputs: tuple[str, ...]) -> None:
         super().__init__()
         self.encoder, self.head, self.outputs = encoder, head, outputs
 
@@ -34,6 +34,6 @@ def load_network(
     """From the specs and tensors that a bundle stores."""
     return Network(
         Encoder(msgspec.convert(encoder, EncoderSpec), encoder_weights),
-        Head(msgspec.convert(head, HeadSpec), head_weights) if head else None,
+        HeadModule(msgspec.convert(head, HeadSpec), head_weights) if head else None,
         outputs,
     )

@@ -1,60 +1,65 @@
-"""The head: features in, a score and class probabilities out. It always runs in float32."""
+"""The head as a torch module, for the PyTorch engine. It always runs in float32."""
+
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fobor.errors import choose
-from fobor.network.scores import SCORES
-from fobor.network.scores.base import Evidence, HeadSpec
-from fobor.network.transformer import unit
+from fobor.head.forward import forward
+from fobor.head.ops import Array, Ops
+from fobor.head.spec import HeadSpec
 
 
-class Head(nn.Module):
-    """Its tensors are `projection` and `bias`, the backbone's final layer; `text` for CLIP; `low` and `high` where
-    ReAct or BATS clip; and whatever the score was fitted with.
-    """
+class TorchOps(Ops):
+    """Where torch spells an operation as numpy does, the base class's serves."""
 
+    def exp(self, x: Array) -> Array:
+        return x.exp()
+
+    def log(self, x: Array) -> Array:
+        return x.log()
+
+    def sqrt(self, x: Array) -> Array:
+        return x.sqrt()
+
+    def maximum(self, x: Array, y: Array) -> Array:
+        return x.clamp(min=y)
+
+    def minimum(self, x: Array, y: Array) -> Array:
+        return x.clamp(max=y)
+
+    def max(self, x: Array, axis: int = -1, keepdims: bool = False) -> Array:
+        return x.amax(axis, keepdims)
+
+    def softmax(self, x: Array) -> Array:
+        return x.softmax(-1)
+
+    def top(self, x: Array, count: int) -> Array:
+        return x.topk(count).values
+
+    def keep_top(self, x: Array, count: int) -> Array:
+        values, indices = x.sort(stable=True, descending=True)
+        return (x * 0).scatter(-1, indices[..., :count], values[..., :count])
+
+    def stack(self, parts: Sequence[Array]) -> Array:
+        return torch.stack(list(parts), 1)
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        return x.index_select(axis, indices)
+
+    def pick(self, x: Array, indices: Array) -> Array:
+        return x.gather(2, indices[:, None, None].expand(-1, x.shape[1], 1))[..., 0]
+
+
+TORCH = TorchOps()
+
+
+class HeadModule(nn.Module):
     def __init__(self, spec: HeadSpec, tensors: dict[str, Tensor]) -> None:
         super().__init__()
         self.spec, self.names = spec, tuple(tensors)
-        self.judge = choose(SCORES, spec.score, "score").judge
         for name, tensor in tensors.items():
-            self.register_buffer(name, tensor.float().clone())
+            self.register_buffer(name, tensor.clone())
 
     def forward(self, **features: Tensor) -> dict[str, Tensor]:
-        """`score` [B] and `probabilities` [B, C], then for explaining `terms` [B, T] and `patch_map` [B, P]."""
-        evidence = self.evidence(features)
-        judgement = self.judge(evidence)
-        terms = torch.stack(judgement.terms, 1)
-        outputs = {"score": terms.sum(1), "probabilities": judgement.class_logits.softmax(-1), "terms": terms}
-        if "patches" in features:
-            outputs["patch_map"] = _patch_map(evidence, judgement.class_logits.argmax(1))
-        return outputs
-
-    def evidence(self, features: dict[str, Tensor]) -> Evidence:
-        fitted = {name: getattr(self, name) for name in self.names}
-        pooled = features["pooled"]
-        if "high" in fitted:
-            pooled = torch.minimum(torch.maximum(pooled, fitted["low"]), fitted["high"])
-        if self.spec.ash:
-            pooled = ash(pooled, self.spec.ash)
-        embedding = F.linear(pooled, fitted["projection"], fitted["bias"])
-        if "text" in fitted:
-            embedding = unit(embedding).mean(1)
-            return Evidence(self.spec, fitted, features, embedding, embedding @ fitted["text"].T)
-        logits = (embedding + features["offset"] if "offset" in features else embedding).mean(1)
-        return Evidence(self.spec, fitted, features, logits, logits)
-
-
-def ash(activations: Tensor, keep: int) -> Tensor:
-    """ASH-S: keep the largest activations, times exp(sum before / sum after)."""
-    largest = activations.topk(keep)
-    sharpening = (activations.sum(-1, keepdim=True) / largest.values.sum(-1, keepdim=True).clamp(min=1e-12)).exp()
-    return (activations * 0).scatter(-1, largest.indices, largest.values * sharpening)
-
-
-def _patch_map(evidence: Evidence, best: Tensor) -> Tensor:
-    """How much better each patch of the plain view fits the best class's text than text in general."""
-    contrast = evidence.fitted["text"][best] - evidence.fitted["generic"]
-    return (evidence.features["patches"][:, 0] * contrast[:, None]).sum(-1)
+        return forward(TORCH, self.spec, {name: getattr(self, name) for name in self.names}, features)

@@ -1,4 +1,7 @@
-"""Merging a ViT's redundant patch tokens into a fixed number of groups, so that later blocks have less to do."""
+"""Token merging (Bolya et al., 2023): a ViT's redundant patch tokens become groups, so later blocks have less to do.
+
+The groups are formed by density peaks and not by that paper's bipartite matching, and their number is fixed.
+"""
 
 from typing import NamedTuple
 
@@ -26,7 +29,7 @@ class Groups(NamedTuple):
         return F.pad(self.sizes.mT.log(), (1, 0))[:, None]
 
 
-def regroup(groups: Groups | None, tokens: Tensor, keys: Tensor, count: int) -> Groups:
+def regroup(groups: Groups | None, tokens: Tensor, keys: Tensor, count: int, sharpness: float = SHARPNESS) -> Groups:
     """`count` leaders are chosen, each far in its key from every weightier token, and each token joins the nearest.
 
     Weight goes by length, since CLIP gathers what it has read, and the photo as a whole, in a few long tokens.
@@ -39,7 +42,7 @@ def regroup(groups: Groups | None, tokens: Tensor, keys: Tensor, count: int) -> 
     distances = distances / (distances.amax((1, 2), keepdim=True) + 1e-12)
     novelty = torch.where(weights.mT > weights, distances, 100.0).amin(-1, keepdim=True)
     leaders = (novelty * weights).mT.topk(count).indices
-    shares = (-SHARPNESS * distances.gather(2, leaders.expand(-1, keys.shape[1], -1))).softmax(-1).mT
+    shares = (-sharpness * distances.gather(2, leaders.expand(-1, keys.shape[1], -1))).softmax(-1).mT
     sizes = shares @ before + 1e-6
     return Groups(shares @ groups.members if groups else shares, sizes, shares * before.mT / sizes)
 

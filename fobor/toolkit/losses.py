@@ -71,7 +71,7 @@ def background_entropy(batch: Batch, background: Tensor, weight: Tensor | float 
 
 
 def abs_weights(batch: Batch, eta: float) -> Tensor:
-    """sigmoid(eta * p_y * r_i). [B, P]."""
+    """The weights of FoBoR's adaptive background suppression (ABS): sigmoid(eta * p_y * r_i). [B, P]."""
     return torch.sigmoid(eta * batch.confidence * _rescaled(batch.relevance, (1,)))
 
 
@@ -84,7 +84,10 @@ def confusable_patches(batch: Batch, blend: float, n_class: int, n_patch: int) -
 
 
 def cfr(batch: Batch, blend: float, n_class: int, n_patch: int) -> Tensor:
-    """Minus the mean entropy between the true class and a rival, on the patches most like that rival."""
+    """FoBoR's confusable foreground rectification (CFR).
+
+    It is minus the mean entropy between the true class and a rival, on the patches most like that rival.
+    """
     rivals, patches = confusable_patches(batch, blend, n_class, n_patch)
     if not rivals.numel():
         return batch.logits.new_zeros(())

@@ -8,9 +8,10 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from fobor.head.scores import SCORES
+from fobor.head.spec import HeadSpec
 from fobor.network.encoder import Encoder
-from fobor.network.head import Head
-from fobor.network.scores.base import HeadSpec
+from fobor.network.head import HeadModule
 from fobor.network.transformer import unit
 from fobor.toolkit.pretrained import choose_clip
 from fobor.toolkit.prompts import Prompts
@@ -49,7 +50,9 @@ def test_features_and_scores_match(clip):
     }
     tensors = {"projection": projection, "bias": torch.zeros(512), "text": text, "generic": text[0]}
     for score in ("mcm", "gl-mcm"):
-        got[score.replace("-", "_")] = Head(HeadSpec(score, 10, ()), tensors)(**features)["score"]
+        got[score.replace("-", "_")] = HeadModule(HeadSpec(score, 10, SCORES[score].terms), tensors)(**features)[
+            "score"
+        ]
     for name, value in got.items():
         np.testing.assert_allclose(value, golden[name], atol=1e-6 if "mcm" in name else 1e-4, err_msg=name)
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fobor.network.scores.mcm import r_mcm_local
+from fobor.head.terms.r_mcm import local_share
+from fobor.network.head import TORCH
 from fobor.toolkit import losses
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.recipes import settings_for
@@ -40,7 +41,9 @@ def test_every_golden_array_is_matched(golden, batch):
         "abs_mambo": -losses.background_entropy(batch, mambo, adaptive * sure),
         "cfr_1_1": losses.cfr(batch, 0.17, 1, 1),
         "cfr_2_3": losses.cfr(batch, 0.17, 2, 3),
-        "r_mcm_local": r_mcm_local(golden["patch_logits"] / 100, golden["background_logits"] / 100),
+        "r_mcm_local": local_share(
+            TORCH, golden["patch_logits"][:, None] / 100, golden["background_logits"][:, None] / 100, 10
+        )[:, 0],
     }
     assert set(got) == set(golden) - INPUTS
     for name, value in got.items():

@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fobor.network.backbones.base import Backbone, Features, relevance, tapped_blocks
-from fobor.network.merging import Groups, patch_mean, regroup, spread
+from fobor.network.merging import SHARPNESS, Groups, patch_mean, regroup, spread
 from fobor.network.transformer import Block, attend, block_weights
 
 
 class VisionTransformer(Backbone):
-    """`merges` pairs the index of a block with the number of groups that it merges the patch tokens into."""
+    """`merges` pairs the index of a block with the number of groups that it merges the patch tokens into.
+
+    `merge_sharpness` is that of the softmax by which tokens join groups.
+    """
 
     def __init__(
         self,
@@ -26,9 +29,11 @@ class VisionTransformer(Backbone):
         out: int,
         quick_gelu: bool,
         merges: Sequence[tuple[int, int]] = (),
+        merge_sharpness: float = SHARPNESS,
     ) -> None:
         super().__init__()
         self.grid, self.patch, self.heads, self.merges = grid, patch, heads, dict(merges)
+        self.merge_sharpness = merge_sharpness
         self.embed = nn.Linear(3 * patch**2, width, bias=False)
         self.class_token = nn.Parameter(torch.empty(1, 1, width))
         self.positions = nn.Parameter(torch.empty(1 + grid**2, width))
@@ -49,7 +54,7 @@ class VisionTransformer(Backbone):
             assert isinstance(block, Block)
             if index in self.merges:  # the groups ask, and the tokens that they were made from answer
                 queries, keys, values = block.project(x)
-                groups = regroup(groups, x, keys, self.merges[index])
+                groups = regroup(groups, x, keys, self.merges[index], self.merge_sharpness)
                 x = block.finish(groups.merge(x), attend(groups.merge(queries), keys, values, self.heads, bias))
                 bias = groups.attention_bias().to(x.dtype)
             else:

@@ -1,0 +1,53 @@
+"""Kernel ridge regression (Saunders et al., 1998) from the support set onto the classes. It fades to 0 away from them.
+
+With k(x, a) = exp(sharpness * (cos(x, a) - 1)), a photo's votes are k(x, anchors) @ (K + ridge * I)^-1 @ targets. A
+known photo's target is 1 for its class. An example of an unknown has -1 for every class.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from fobor.head.ops import NUMPY, Array, Ops
+from fobor.head.spec import UNKNOWN, Arrays, Evidence, Examples, HeadSpec, Term
+from fobor.head.whitening import class_means
+
+RIDGE = 0.1
+MAX_ANCHORS = 1024
+
+
+def _kernel(ops: Ops, x: Array, anchors: Array, spec: HeadSpec) -> Array:
+    return ops.exp(spec.constants["kernel_sharpness"] * (ops.unit(x) @ anchors.T - 1))
+
+
+def _votes(space: str, evidence: Evidence) -> Array:
+    anchors, votes = evidence.fitted[f"{space}_anchors"], evidence.fitted[f"{space}_votes"]
+    return _kernel(evidence.ops, evidence.whitened[space], anchors, evidence.spec) @ votes
+
+
+def choose_anchors(examples: Examples) -> Examples:
+    """The examples themselves, or where they are too many to ship, the means of clusters of them."""
+    if len(examples.x) <= MAX_ANCHORS:
+        return examples
+    labels, counts = np.unique(examples.labels, return_counts=True)
+    share = max((size for size in range(1, MAX_ANCHORS) if np.minimum(counts, size).sum() <= MAX_ANCHORS), default=1)
+    parts = []
+    for label in labels:
+        x = examples.x[examples.labels == label]
+        seeds = NUMPY.unit(x[np.linspace(0, len(x) - 1, min(share, len(x))).astype(int)])
+        parts.append(class_means(x, np.unique((x @ seeds.T).argmax(1), return_inverse=True)[1]))
+    return Examples(np.concatenate(parts), np.repeat(labels, [len(part) for part in parts]))
+
+
+def _fit(examples: Examples, spec: HeadSpec) -> Arrays:
+    x, labels = choose_anchors(examples)
+    anchors = NUMPY.unit(x)
+    targets = np.where(labels[:, None] == UNKNOWN, -1.0, labels[:, None] == np.arange(spec.classes))
+    kernel = _kernel(NUMPY, anchors, anchors, spec)
+    return {"anchors": anchors, "votes": np.linalg.solve(kernel + RIDGE * np.eye(len(kernel)), targets)}
+
+
+def term(space: str) -> Term:
+    return Term(
+        partial(_votes, space), space, _fit, constants={"kernel_sharpness": 3.0}, discriminates=True, tempered=False
+    )

@@ -1,0 +1,25 @@
+"""Minus the log of the squared Mahalanobis distance to each class's mean (Lee et al., 2018).
+
+In the whitened space that is the plain distance: -log |x - mean|^2.
+"""
+
+from functools import partial
+
+from fobor.head.ops import Array
+from fobor.head.spec import UNKNOWN, Arrays, Evidence, Examples, HeadSpec, Term
+from fobor.head.whitening import class_means
+
+
+def _closeness(space: str, evidence: Evidence) -> Array:
+    ops, x, means = evidence.ops, evidence.whitened[space], evidence.fitted[f"{space}_means"]
+    squared = ops.sum(x * x, keepdims=True) - 2 * (x @ means.T) + (means * means).sum(-1)
+    return -ops.log(ops.maximum(squared, evidence.spec.constants["least_distance"]))
+
+
+def _fit(examples: Examples, _spec: HeadSpec) -> Arrays:
+    known = examples.labels != UNKNOWN
+    return {"means": class_means(examples.x[known], examples.labels[known])}
+
+
+def term(space: str) -> Term:
+    return Term(partial(_closeness, space), space, _fit, constants={"least_distance": 1e-4}, tempered=False)
