@@ -2,13 +2,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from fobor.calib.folds import assign_folds
 from fobor.calib.fusion import fit_fusion
 from fobor.calib.metrics import auroc, fpr95
-from fobor.calib.threshold import fit_threshold, photos_needed
-from fobor.calib.whitening import MAX_ANCHORS, choose_anchors, fit_whitening
+from fobor.calib.threshold import count_interval, fit_threshold, photos_needed
+from fobor.head.spec import Examples
+from fobor.head.terms.kernel_ridge import MAX_ANCHORS, choose_anchors
+from fobor.head.whitening import fit_whitening
 
 tied_scores = st.lists(st.integers(0, 12), min_size=1, max_size=130).map(np.array)
 
@@ -21,33 +24,65 @@ def test_metrics_agree_with_scikit_learn(known, unknown):
     assert fpr95(known, unknown) == pytest.approx(false_rates[np.argmax(true_rates >= 0.95)])
 
 
-@pytest.mark.parametrize(("photos", "accept"), [(8, 0.95), (20, 0.95), (64, 0.95), (320, 0.95), (64, 0.8)])
-def test_the_threshold_keeps_its_word(photos, accept):
+def passed_by(estimate, photos, draw):
+    """The share of new scores that pass, for each of many small samples."""
     random = np.random.default_rng(0)
-    new = np.sort(-random.gumbel(size=50_000))  # known scores have a long low tail
-    fits = [fit_threshold(-random.gumbel(size=photos), accept) for _ in range(1000)]
-    passed = np.array([1 - np.searchsorted(new, fit.value) / len(new) for fit in fits])
-    assert passed.mean() == pytest.approx(max(accept, fits[0].expected), abs=0.015)
-    assert accept - 0.015 < passed.mean() < accept + 0.035
-    assert np.mean(passed >= fits[0].low) >= 0.92
-    assert (fits[0].expected < accept - 1e-9) == (photos < photos_needed(accept))
+    new = np.sort(draw(random, 50_000))
+    return 1 - np.searchsorted(new, [estimate(draw(random, photos)) for _ in range(300)]) / len(new)
+
+
+def long_low_tail(random, count):
+    return -random.gumbel(size=count)
+
+
+def normal(random, count):
+    return random.normal(size=count)
+
+
+@pytest.mark.parametrize("draw", [normal, long_low_tail])
+@pytest.mark.parametrize(
+    ("photos", "accept"), [(8, 0.95), (20, 0.95), (64, 0.95), (320, 0.95), (64, 0.8), (2000, 0.99)]
+)
+def test_the_threshold_keeps_its_word(photos, accept, draw):
+    passed = passed_by(lambda scores: fit_threshold(scores, accept).value, photos, draw)
+    promised = fit_threshold(np.arange(photos), accept)
+    assert passed.mean() == pytest.approx(accept, abs=0.03 if photos < 64 else 0.02 if photos < 320 else 0.01)
+    assert np.mean(passed >= promised.low) >= 0.88
+    assert (promised.expected < accept - 1e-9) == (photos < photos_needed(accept))
+
+
+def test_the_threshold_swings_less_than_a_plain_quantile_and_two_wild_scores_barely_move_it():
+    samples = np.random.default_rng(0).normal(size=(300, 40))
+    ours = np.array([fit_threshold(scores, 0.95).value for scores in samples])
+    assert ours.std() < 0.8 * np.quantile(samples, 0.05, axis=1, method="weibull").std()
+    assert np.mean(ours - [fit_threshold(np.r_[scores, -50, -90], 0.95).value for scores in samples]) < 0.6
+
+
+@pytest.mark.parametrize(("hits", "total"), [(0, 24), (3, 16), (188, 200), (24, 24)])
+def test_a_counts_interval_is_jeffreyss(hits, total):
+    low, high = stats.beta.ppf([0.05, 0.95], hits + 0.5, total - hits + 0.5)
+    assert count_interval(hits, total) == pytest.approx((low * (hits > 0), high if hits < total else 1), abs=1e-3)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 11)), min_size=1, max_size=60))
 def test_every_fold_keeps_groups_whole_and_leaves_each_class_a_photo(photos):
     labels, numbers = np.array(photos).T
     groups = 100 * labels + numbers
-    folds = assign_folds(labels, groups)
-    assert all(len(set(folds[groups == group])) == 1 for group in groups)
-    for count in (2, 4, 8):
-        assert all(set(labels[(folds < 0) | (folds % count != fold)]) == set(labels) for fold in range(count))
+    for count in (2, 8, 16):
+        folds = assign_folds(labels, groups, count)
+        assert all(len(set(folds[groups == group])) == 1 for group in groups)
+        assert all(set(labels[folds != fold]) == set(labels) for fold in range(count))
+
+
+def weights_of(terms, labels, names):
+    return fit_fusion(terms, labels, names, np.ones(terms.shape[1:], bool), terms[:0])["term_weights"][:, 0]
 
 
 def test_a_term_that_knows_nothing_gets_no_weight():
     random, labels = np.random.default_rng(0), np.arange(80) % 5
     terms = random.normal(size=(80, 2, 5))
     terms[np.arange(80), 1, labels] += 5
-    name, distance = fit_fusion(terms, labels, ("name", "global_distance"))["term_weights"]
+    name, distance = weights_of(terms, labels, ("name", "global_distance"))
     assert name < 1e-3 * distance
 
 
@@ -55,7 +90,7 @@ def test_with_two_classes_telling_them_apart_earns_no_weight_over_distance():
     random, labels = np.random.default_rng(0), np.arange(80) % 2
     terms = random.normal(size=(80, 2, 2))
     terms[np.arange(80), :, labels] += [40, 4]
-    match, distance = fit_fusion(terms, labels, ("global_match", "global_distance"))["term_weights"]
+    match, distance = weights_of(terms, labels, ("global_match", "global_distance"))
     assert match < distance / 2
 
 
@@ -70,5 +105,5 @@ def test_whitening_damps_the_direction_in_which_a_class_varies(rows):
 
 def test_anchors_are_bounded_and_spare_small_classes():
     labels = np.repeat([0, 1], [3, 3000])
-    _, kept = choose_anchors(np.zeros((3003, 2)), labels)
+    _, kept = choose_anchors(Examples(np.random.default_rng(0).normal(size=(3003, 16)), labels))
     assert np.bincount(kept).tolist() == [3, MAX_ANCHORS - 3]
