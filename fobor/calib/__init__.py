@@ -1,1 +1,1 @@
-"""Whitening, term weights, thresholds and metrics, in numpy. Imports no other part of fobor."""
+"""All that is learned from features: a support set in, a head and a threshold out. It needs no torch."""

@@ -1,4 +1,8 @@
-"""The levels at which ReAct and BATS clip the activations that enter the final linear layer."""
+"""The levels at which the activations that enter the final linear layer are clipped.
+
+Rectified activations (ReAct; Sun et al., 2021) have one ceiling. Batch-normalisation assisted typical set estimation
+(BATS; Zhu et al., 2022) keeps each channel within some deviations of its mean.
+"""
 
 import numpy as np
 

@@ -1,0 +1,137 @@
+"""The support set: the features of the photos that a detector is fitted on. It holds no photo."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save
+
+from fobor.head.spec import UNKNOWN, Arrays
+
+# What a bundle stores of it. The first counts photos of one class in one role.
+MAX_PHOTOS_A_CLASS = 512
+MAX_BYTES = 128 * 10**6
+
+
+class Role(IntEnum):
+    TRAINING = 0
+    VALIDATION = 1  # a known photo that only sets the threshold
+    SITE = 2  # the same, from `calibrate`
+    UNKNOWN = 3  # an example of an unknown
+    SYNTHETIC = 4  # a blank frame, noise or a pattern, which is learned from as an unknown
+    SYNTHETIC_TEST = 5  # the same, but only tried on the finished detector
+
+
+class Row(NamedTuple):
+    """`key` names a photo's pixels. `view` 0 is the photo itself, and the others are augmented copies of it.
+
+    `lesson` counts the calls of `teach` up to the one that brought the photo, and is 0 for those from the model.
+    """
+
+    key: str
+    name: str
+    label: int = UNKNOWN
+    role: int = Role.TRAINING
+    view: int = 0
+    lesson: int = 0
+
+
+@dataclass(frozen=True)
+class Support:
+    """A column for each field of `Row`, and two kinds of array with as many rows.
+
+    `spaces` hold the features that photos are compared by. `measured` holds the values of the terms that need no
+    fitting, since the patch features that they come from are too large to keep. A plain score has its `logits` there.
+    """
+
+    keys: np.ndarray
+    names: np.ndarray
+    labels: np.ndarray
+    roles: np.ndarray
+    views: np.ndarray
+    lessons: np.ndarray
+    spaces: Arrays
+    measured: Arrays
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], spaces: Arrays, measured: Arrays) -> "Support":
+        keys, names, *numbers = zip(*rows, strict=True)
+        labels, roles, views, lessons = np.array(numbers)
+        return cls(np.array(keys), np.array(names, object), labels, roles, views, lessons, spaces, measured)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: np.ndarray) -> "Support":
+        keys, names, labels, roles, views, lessons = (column[rows] for column in self._columns)
+        spaces, measured = ({name: x[rows] for name, x in arrays.items()} for arrays in (self.spaces, self.measured))
+        return Support(keys, names, labels, roles, views, lessons, spaces, measured)
+
+    def __add__(self, other: "Support") -> "Support":
+        keys, names, labels, roles, views, lessons = map(
+            np.concatenate, zip(self._columns, other._columns, strict=True)
+        )
+        spaces = {name: np.concatenate([x, other.spaces[name]]) for name, x in self.spaces.items()}
+        measured = {name: np.concatenate([x, other.measured[name]]) for name, x in self.measured.items()}
+        return Support(keys, names, labels, roles, views, lessons, spaces, measured)
+
+    @property
+    def _columns(self) -> tuple[np.ndarray, ...]:
+        return self.keys, self.names, self.labels, self.roles, self.views, self.lessons
+
+    def photos(self, *roles: Role) -> np.ndarray:
+        """A mask of the photos in these roles, without their augmented copies."""
+        return np.isin(self.roles, roles) & (self.views == 0)
+
+    def ordered(self) -> "Support":
+        """By the pixels' keys, so that nothing depends on the files' names or order. A photo's copies follow it."""
+        return self[np.lexsort((self.views, self.keys, self.roles))]
+
+    def of_classes(self, kept: Iterable[int]) -> "Support":
+        """Without the photos of other classes. The kept ones are numbered afresh, in the order given."""
+        numbers = {UNKNOWN: UNKNOWN} | {label: number for number, label in enumerate(kept)}
+        part = self[np.isin(self.labels, list(numbers))]
+        return replace(part, labels=np.array([numbers[label] for label in part.labels], int))
+
+    def bounded(self) -> "Support":
+        """Within the limits. Classes give up photos evenly, and augmented copies go before photos do."""
+        ordered = self.ordered()
+        plain = ordered.views == 0
+        turns = ordered[plain]._turns()[np.cumsum(plain) - 1]
+        row_bytes = sum(2 * x[0].size for x in self.spaces.values()) + sum(x[0].nbytes for x in self.measured.values())
+        room = MAX_BYTES // (row_bytes + 256)  # a row's name and numbers take about that much
+        within = np.flatnonzero(turns < MAX_PHOTOS_A_CLASS)
+        by_need = within[np.lexsort((turns[within], ~plain[within]))]
+        return ordered[np.sort(by_need[:room])]
+
+    def _turns(self) -> np.ndarray:
+        """Each photo's place in its class's queue. The model's photos and taught ones alternate, the newest first."""
+        turns = np.zeros(len(self), int)
+        for kind in np.unique(kinds := self.labels * len(Role) + self.roles):
+            members = np.flatnonzero(kinds == kind)
+            members = members[np.argsort(-self.lessons[members], kind="stable")]
+            taught = self.lessons[members] > 0
+            places = np.where(taught, np.cumsum(taught), np.cumsum(~taught))
+            turns[members[np.argsort(places, kind="stable")]] = np.arange(len(members))
+        return turns
+
+    def to_bytes(self) -> bytes:
+        """As a safetensors file. The features are stored in half precision."""
+        tensors = {f"spaces.{name}": x.astype(np.float16) for name, x in self.spaces.items()}
+        tensors |= {f"measured.{name}": np.ascontiguousarray(x) for name, x in self.measured.items()}
+        return save(tensors, {"rows": json.dumps(list(zip(*(c.tolist() for c in self._columns), strict=True)))})
+
+    @classmethod
+    def load(cls, path: Path) -> "Support":
+        with safe_open(path, "numpy") as file:
+            names = sorted(file.keys())
+            spaces, measured = (
+                {n.removeprefix(part): file.get_tensor(n).astype(np.float32) for n in names if n.startswith(part)}
+                for part in ("spaces.", "measured.")
+            )
+            return cls.of(json.loads(file.metadata()["rows"]), spaces, measured)
