@@ -13,28 +13,28 @@ from PIL import Image
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.preprocessing import FILTERS, Preprocessing
 
-THUMBNAIL_SIDE = 24
 PREVIEW_SIDE = 128
 ASPECT_LIMIT = 4 / 3
 
 
 @dataclass(frozen=True)
 class ReducedCopy:
-    """The framed pixels without loss, a name for them, and a grey thumbnail to find near copies by."""
+    """The framed pixels without loss, and a name for them."""
 
     key: str
     png: bytes
-    thumbnail: np.ndarray
 
 
-def thumbnail(pixels: np.ndarray) -> np.ndarray:
-    return np.asarray(Image.fromarray(pixels).convert("L").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX))
+def keyed_pixels(preprocessing: Preprocessing, source: Source) -> tuple[str, np.ndarray]:
+    """A name for the framed pixels, and those pixels."""
+    pixels = preprocessing.load(source)
+    return hashlib.sha256(pixels.tobytes()).hexdigest()[:32], pixels
 
 
 def reduced_copy(preprocessing: Preprocessing, source: Source) -> ReducedCopy:
-    pixels, png = preprocessing.load(source), io.BytesIO()
+    (key, pixels), png = keyed_pixels(preprocessing, source), io.BytesIO()
     Image.fromarray(pixels).save(png, "PNG", compress_level=1)
-    return ReducedCopy(hashlib.sha256(pixels.tobytes()).hexdigest()[:32], png.getvalue(), thumbnail(pixels))
+    return ReducedCopy(key, png.getvalue())
 
 
 def random_crop(preprocessing: Preprocessing, smallest: float, seed: str, source: Source) -> np.ndarray:
