@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fobor.calib.whitening import class_means
+from fobor.head.whitening import class_means
 from fobor.toolkit.model import Shot
 
 MOST_NAMED = 10
@@ -16,9 +16,6 @@ CONFUSED_SHARE = 0.25
 
 def advise(features: np.ndarray, shots: Sequence[Shot], classes: Sequence[str]) -> Iterator[str]:
     """From the shots' unit `features` [N, D]. Each is compared with the class means, its own taken without it."""
-    bursts = Counter(shot.group for shot in shots)
-    if copies := [shot.name for shot in shots if bursts[shot.group] > 1]:
-        yield f"{len(copies)} photos are near copies of one another, and count as fewer: {_some(copies)}."
     labels = np.array([shot.label for shot in shots])
     sizes, rows = np.bincount(labels), np.arange(len(shots))
     if len(classes) < 2 or not (judged := sizes[labels] >= 3).any():
@@ -43,7 +40,3 @@ def advise(features: np.ndarray, shots: Sequence[Shot], classes: Sequence[str]) 
     for row in np.argsort(-np.where(judged, lean, -np.inf))[:MOST_NAMED]:
         if judged[row] and lean[row] > max(0, usual + SUSPECT_DEVIATIONS * spread):
             yield f'{shots[row].name} may be mislabelled: it looks like "{classes[rivals[row]]}".'
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (" and others" if len(names) > 4 else "")

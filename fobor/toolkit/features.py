@@ -1,33 +1,33 @@
-"""The training photos' features. Each view is encoded once and kept on disk, so memory holds only a batch."""
+"""The training photos' features, as the losses need them. They wait in the feature store, so memory holds a batch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor
 
-from fobor import cache
 from fobor.errors import FoborError
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.network.transformer import unit
-from fobor.progress import log, progress
+from fobor.progress import log
+from fobor.runtime.engines.base import Outputs, joined
 from fobor.runtime.photos.jobs import random_crop
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
 from fobor.runtime.streams import batched
-from fobor.storage import digest, replacing
+from fobor.stages.encode import ROWS_AT_ONCE
+from fobor.stages.feature_store import FeatureStore, View
+from fobor.storage import digest
 from fobor.toolkit.model import Shot, read_copy
 from fobor.toolkit.settings import Settings
 
-SECTION = "features"
-OUTPUTS = ("pooled", "patches", "relevance")
-FED = ("features", "patches", "relevance")
-PLAIN = "plain"
+OUTPUTS = ("pooled", "patches", "layers", "relevance")
+PLAIN = "0"
 
 
 def _fast_dtype(device: torch.device) -> torch.dtype | None:
@@ -39,25 +39,37 @@ def _fast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 class ViewEncoder:
-    """The frozen encoder, giving what the losses need of some pixels."""
+    """The frozen encoder, in the device's fastest arithmetic."""
 
     def __init__(self, spec: EncoderSpec, weights: dict[str, Tensor], device: torch.device) -> None:
         self.encoder = Encoder(replace(spec, outputs=OUTPUTS), weights).to(device)
         self.device, self.dtype = device, _fast_dtype(device)
-        self.batch = 64 if device.type == "cuda" else 4
+        self.batch = 64 if device.type == "cuda" else 8
+        self.id = digest(self.encoder.spec, device.type, str(self.dtype))
+
+    def map(self, pixels: Iterable[np.ndarray]) -> Iterator[Outputs]:
+        """The outputs of each batch."""
+        return map(self._encode, batched(pixels, self.batch))
 
     @torch.no_grad()
-    def __call__(self, pixels: Sequence[np.ndarray]) -> dict[str, Tensor]:
+    def _encode(self, pixels: Sequence[np.ndarray]) -> Outputs:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
-            parts = [
-                self.encoder(torch.from_numpy(np.stack(part)).to(self.device)) for part in batched(pixels, self.batch)
-            ]
-        outputs = {name: torch.cat([part[name][:, 0] for part in parts]) for name in OUTPUTS}
-        return {"features": unit(self.encoder.backbone.projection(outputs.pop("pooled"))), **outputs}
+            outputs = self.encoder(torch.from_numpy(np.stack(pixels)).to(self.device))
+        return {name: values.cpu().numpy() for name, values in outputs.items()}
+
+    def for_losses(self, outputs: Outputs) -> dict[str, Tensor]:
+        """`features` [B, D], `patches` [B, P, D] and `relevance` [B, P], on the device."""
+        pooled, patches, relevance = (
+            torch.from_numpy(outputs[name][:, 0]).to(self.device) for name in ("pooled", "patches", "relevance")
+        )
+        return {"features": unit(self.encoder.backbone.projection(pooled)), "patches": patches, "relevance": relevance}
+
+    def __call__(self, pixels: Iterable[np.ndarray]) -> dict[str, Tensor]:
+        return self.for_losses(joined(self.map(pixels)))
 
 
 class FeatureFeed:
-    """Gives the trainer one view of each photo that it asks for: a cached one, or with `views` = 0 a fresh one."""
+    """Gives the trainer one view of each photo that it asks for: a stored one, or with `views` = 0 a fresh one."""
 
     def __init__(
         self,
@@ -65,73 +77,49 @@ class FeatureFeed:
         weights_id: str,
         preprocessing: Preprocessing,
         folder: Path,
-        shots: list[Shot],
-        originals: list[str],
+        originals: dict[Shot, str],
         pool: DecodePool,
         settings: Settings,
         seed: int,
     ) -> None:
+        """`originals` are the training shots, each with the file that it came from."""
         self.encode, self.preprocessing, self.folder, self.pool = encode, preprocessing, folder, pool
-        self.shots, self.originals, self.settings, self.seed = shots, originals, settings, seed
-        self.id = digest(weights_id, encode.encoder.spec, preprocessing, encode.device.type, str(encode.dtype))
-        self.section = cache.section(SECTION)
-        self.views = (
-            [PLAIN] if settings.crop == 1 else [f"{settings.crop} {seed} {view}" for view in range(settings.views)]
+        self.shots, self.settings, self.seed = list(originals), settings, seed
+        self._sources = {shot.key: (shot, path) for shot, path in originals.items()}
+        self.store = FeatureStore(
+            digest(weights_id, encode.id, preprocessing), lambda views: encode.map(self._pixels(views))
         )
+        crops = [f"crop {settings.crop} {seed} {view}" for view in range(settings.views)]
+        self.views = [PLAIN] if settings.crop == 1 else crops
 
     def fill(self) -> None:
-        """Encode the views that the cache lacks."""
-        missing: dict[str, list[int]] = {view: [] for view in self.views}
-        for view in self.views:
-            for photo in range(len(self.shots)):
-                if self._path(photo, view).exists():
-                    self._path(photo, view).touch()
-                else:
-                    missing[view].append(photo)
-        total = sum(map(len, missing.values()))
-        if reused := len(self.views) * len(self.shots) - total:
-            log.info("Reusing %d encoded views; %d are new.", reused, total)
-        with progress(None, "Encoding", "views", total) as bar:
-            for view, photos in missing.items():
-                for batch in batched(zip(photos, self._pixels(photos, view), strict=True), self.encode.batch):
-                    outputs = self.encode([pixels for _, pixels in batch])
-                    outputs["patches"] = outputs["patches"].half()
-                    for row, (photo, _) in enumerate(batch):
-                        with replacing(self._path(photo, view)) as file:
-                            file.write(save({name: values[row].cpu().contiguous() for name, values in outputs.items()}))
-                    bar.update(len(batch))
-        cache.prune(SECTION)
+        """Encode the views that the store lacks. The plain ones are always needed, to find near copies by."""
+        views = [(shot.key, view) for view in dict.fromkeys([PLAIN, *self.views]) for shot in self.shots]
+        if (new := self.store.fill(views)) < len(views):
+            log.info("Reused %d encoded views; %d were new.", len(views) - new, new)
 
     def __call__(self, photos: list[int], epoch: int) -> dict[str, Tensor]:
         if not self.views:
-            return self.encode(list(self._pixels(photos, f"{self.seed} {epoch}")))
-        return self._read(((photo, self.views[(photo + epoch) % len(self.views)]) for photo in photos), FED)
+            return self.encode(self._pixels([(self.shots[photo].key, f"{self.seed} {epoch}") for photo in photos]))
+        views = [(self.shots[photo].key, self.views[(photo + epoch) % len(self.views)]) for photo in photos]
+        return self.encode.for_losses(self.store(views))
 
-    def global_features(self) -> np.ndarray:
-        """Each photo's, averaged over its cached views. [N, D]."""
-        photos = range(len(self.shots))
-        views = [self._read(((photo, view) for photo in photos), ["features"])["features"] for view in self.views]
-        return unit(torch.stack(views).mean(0)).cpu().numpy()
+    def plain_features(self) -> Outputs:
+        """Each photo's unit `features` [N, D], and its `layers`."""
+        stored = map(self.store, batched(((shot.key, PLAIN) for shot in self.shots), ROWS_AT_ONCE))
+        return joined(
+            {"features": self.encode.for_losses(outputs)["features"].cpu().numpy(), "layers": outputs["layers"]}
+            for outputs in stored
+        )
 
-    def _read(self, views: Iterable[tuple[int, str]], names: Sequence[str]) -> dict[str, Tensor]:
-        """Some outputs of cached (photo, view) pairs, stacked."""
-        files = (load_file(self._path(photo, view)) for photo, view in views)
-        rows = [[file[name].clone() for name in names] for file in files]
-        return {
-            name: torch.stack(column).to(self.encode.device).float()
-            for name, column in zip(names, zip(*rows, strict=True), strict=True)
-        }
-
-    def _path(self, photo: int, view: str) -> Path:
-        return self.section / f"{digest(self.id, self.shots[photo].key, view)[:40]}.safetensors"
-
-    def _pixels(self, photos: list[int], view: str) -> Iterator[np.ndarray]:
-        if view == PLAIN:
-            yield from (read_copy(self.folder, self.shots[photo], self.preprocessing.margin) for photo in photos)
-            return
-        paths = [self.originals[photo] for photo in photos]
-        crops = self.pool.map(partial(random_crop, self.preprocessing, self.settings.crop, view), paths)
-        for path, crop in zip(paths, crops, strict=True):
-            if isinstance(crop, Failure):
-                raise FoborError(f"{path} can no longer be read ({crop.cause}). Run the command again to go on.")
-            yield crop
+    def _pixels(self, views: Sequence[View]) -> Iterator[np.ndarray]:
+        for view, members in groupby(views, lambda view: view[1]):
+            shots, paths = zip(*(self._sources[key] for key, _ in members), strict=True)
+            if view == PLAIN:
+                yield from (read_copy(self.folder, shot, self.preprocessing.margin) for shot in shots)
+                continue
+            crops = self.pool.map(partial(random_crop, self.preprocessing, self.settings.crop, view), paths)
+            for path, crop in zip(paths, crops, strict=True):
+                if isinstance(crop, Failure):
+                    raise FoborError(f"{path} can no longer be read ({crop.cause}). Run the command again to go on.")
+                yield crop

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fobor.network.encoder import EncoderSpec
 from fobor.runtime.photos.preprocessing import Preprocessing
-from fobor.storage import PathLike, Store
+from fobor.storage import PathLike, Store, digest
 
 BACKBONE_WEIGHTS = "backbone.safetensors"
 TEXTS = "model.safetensors"
@@ -19,17 +19,17 @@ TEXTS = "model.safetensors"
 
 @dataclass(frozen=True)
 class Shot:
-    """A known photo, kept as photos/<key>.png. Near copies share a `group`. A `val` photo only sets the threshold.
+    """A photo, kept as photos/<key>.png. A `val` photo only sets the threshold, and an `unknown` one is not known.
 
-    It is held out in `fold`, and unseen by the prompts numbered `fold` modulo their count. With -1 it never is.
+    The prompts numbered `fold`, modulo their count, have not seen it. With -1 all have, unless it is one of those two.
     """
 
     key: str
     name: str
     label: int
-    group: int
     val: bool = False
     fold: int = -1
+    unknown: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ def read_copy(folder: Path, shot: Shot, trim: int) -> np.ndarray:
 class Model:
     folder: Path
     manifest: ModelManifest
+    files: dict[str, str]
 
     @classmethod
     def open(cls, path: PathLike) -> "Model":
@@ -68,7 +69,15 @@ class Model:
         for name in (BACKBONE_WEIGHTS, TEXTS, *(f"photos/{shot.key}.png" for shot in manifest.shots)):
             if name not in files:
                 raise MODELS.damaged(Path(path), f"{name} is missing")
-        return cls(Path(path), manifest)
+        return cls(Path(path), manifest, files)
+
+    @property
+    def id(self) -> str:
+        return digest(self.files, self.manifest)
+
+    @property
+    def weights_id(self) -> str:
+        return self.files[BACKBONE_WEIGHTS]
 
     def weights(self) -> dict[str, Tensor]:
         return load_file(self.folder / BACKBONE_WEIGHTS)

@@ -1,7 +1,6 @@
 """Class names as prompts: fixed sentences, and CoOp's learned ones."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import torch
@@ -17,13 +16,6 @@ BACKGROUND_VECTORS = 64
 GENERIC_WORDS = 500
 NEGATIVE_GROUPS = 100
 INITIAL_DEVIATION = 0.02
-
-
-def words_of(folder: str) -> str:
-    """What a folder's name says: "001.Black_footed_Albatross" -> "Black footed Albatross"."""
-    name = unicodedata.normalize("NFC", folder.encode(errors="replace").decode())
-    name = re.sub(r"^\d+[._]\s*(?=[^\W\d_]{2})", "", name)
-    return " ".join(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|_", " ", name).split()) or name
 
 
 class Prompts:

@@ -1,4 +1,4 @@
-"""The training photos themselves: read once, freed of copies, and grouped into bursts and folds."""
+"""The training photos themselves: read once, freed of exact copies, and dealt into folds."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fobor.calib.folds import assign_folds, find_bursts
+from fobor.calib.copies import find_copies
+from fobor.calib.folds import assign_folds
 from fobor.errors import FoborError
+from fobor.head.ops import NUMPY
+from fobor.head.whitening import space_input
 from fobor.progress import log, progress
 from fobor.runtime.photos.decode import extent
 from fobor.runtime.photos.depth import Extent, settle
@@ -36,21 +39,18 @@ def with_levels(preprocessing: Preprocessing, dataset: Dataset, pool: DecodePool
     return replace(preprocessing, levels=levels)
 
 
-def collect(
-    dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, folder: Path
-) -> tuple[list[Shot], list[str]]:
-    """Write a reduced copy of each readable photo under `folder`. Returns the shots and their original files."""
+def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, folder: Path) -> dict[Shot, str]:
+    """Write a reduced copy of each readable photo under `folder`. Returns the shots, each with its original file."""
     (folder / "photos").mkdir()
     first: dict[str, Listed] = {}
-    thumbnails, failures = [], {}
-    copies = pool.map(partial(reduced_copy, preprocessing), (photo.path for photo in dataset.photos))
-    for photo, copy in zip(dataset.photos, progress(copies, "Reading", "photos", len(dataset.photos)), strict=True):
+    listed, failures = dataset.photos + dataset.unknown, {}
+    copies = pool.map(partial(reduced_copy, preprocessing), (photo.path for photo in listed))
+    for photo, copy in zip(listed, progress(copies, "Reading", "photos", len(listed)), strict=True):
         if isinstance(copy, Failure):
             log.warning("Left out %s: %s", photo.path, copy.cause)
             failures[photo.label] = f"{photo.name}: {copy.cause}"
         elif (twin := first.setdefault(copy.key, photo)) is photo:
             (folder / "photos" / f"{copy.key}.png").write_bytes(copy.png)
-            thumbnails.append(copy.thumbnail)
         elif twin.label != photo.label:
             raise FoborError(f"{twin.path} and {photo.path} are the same photo, in two classes. Remove one.")
         else:
@@ -59,22 +59,23 @@ def collect(
             first[copy.key] = original
             log.warning("Left out %s: it is the same photo as %s.", extra.path, original.path)
 
-    photos = list(first.values())
-    for label in set(failures) - {photo.label for photo in photos if not photo.val}:
+    unknown = set(dataset.unknown)
+    trained = {photo.label for photo in first.values() if not photo.val and photo not in unknown}
+    for label in (set(failures) & {photo.label for photo in dataset.photos}) - trained:
         raise no_photo(dataset.root / dataset.classes[label] if label >= 0 else dataset.root, failures[label])
-    groups = find_bursts(np.stack(thumbnails), np.array([photo.label for photo in photos]))
-    trained = {group for photo, group in zip(photos, groups, strict=True) if not photo.val}
-    shots = []
-    for key, photo, group in zip(first, photos, groups.tolist(), strict=True):
-        if photo.val and group in trained:
-            log.warning("%s is nearly the same as a training photo, so it trains and does not validate.", photo.path)
+
+    def shot(key: str, photo: Listed) -> Shot:
         name = photo.name.encode(errors="backslashreplace").decode()
-        shots.append(Shot(key, name, photo.label, group, photo.val and group not in trained))
-    return with_folds(shots), [photo.path for photo in photos]
+        return Shot(key, name, photo.label, photo.val and photo not in unknown, unknown=photo in unknown)
+
+    # In the order of their pixels' keys, so that nothing that is learned depends on the files' names.
+    return {shot(key, photo): photo.path for key, photo in sorted(first.items())}
 
 
-def with_folds(shots: list[Shot]) -> list[Shot]:
-    """Each training shot with the fold in which it is held out."""
-    training = [shot for shot in shots if not shot.val]
-    folds = iter(assign_folds(*np.array([(shot.label, shot.group) for shot in training]).T).tolist())
-    return [shot if shot.val else replace(shot, fold=next(folds)) for shot in shots]
+def with_folds(shots: list[Shot], layers: np.ndarray, count: int) -> list[Shot]:
+    """Each training shot with one of `count` folds. Near copies, found by their `layers` features, share one."""
+    if not count:
+        return shots
+    labels = np.array([shot.label for shot in shots])
+    folds = assign_folds(labels, find_copies(space_input(NUMPY, {"layers": layers}, "layers"), labels), count)
+    return [replace(shot, fold=fold) for shot, fold in zip(shots, folds.tolist(), strict=True)]

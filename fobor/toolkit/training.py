@@ -16,22 +16,21 @@ from fobor.runtime.engines import parse_device
 from fobor.runtime.machine import limit_torch
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.walk import read_lines
+from fobor.stages.feature_store import SECTION
+from fobor.stages.photos import with_margin
 from fobor.storage import PathLike, digest, file_digest
 from fobor.toolkit import dataset as datasets
 from fobor.toolkit.advice import advise
 from fobor.toolkit.checkpoints import read_prompts
-from fobor.toolkit.features import SECTION, FeatureFeed, ViewEncoder
+from fobor.toolkit.features import FeatureFeed, ViewEncoder
 from fobor.toolkit.methods import METHODS, Method
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, Model, ModelManifest, Shot
 from fobor.toolkit.options import TrainOptions
 from fobor.toolkit.pretrained import Pretrained, choose_classifier, choose_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
-from fobor.toolkit.shots import collect
+from fobor.toolkit.shots import collect, with_folds, with_levels
 from fobor.toolkit.tuning import Feed, Texts, Tuner
-
-# The margin kept around each reduced copy, as a share of its side. TTA's turned views reach into it.
-MARGIN_SHARE = 1 / 14
 
 
 def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
@@ -51,16 +50,13 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
         options.backbone, str(options.weights) if options.weights else None
     )()
     classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
-    preprocessing = replace(
-        pretrained.preprocessing,
-        frame=options.frame or pretrained.preprocessing.frame,
-        region=options.region,
-        margin=round(MARGIN_SHARE * pretrained.preprocessing.size),
-    )
+    frame = options.frame or pretrained.preprocessing.frame
+    preprocessing = with_margin(replace(pretrained.preprocessing, frame=frame, region=options.region))
 
     with MODELS.staging(Path(output)) as folder, DecodePool() as pool:
-        shots, originals = collect(dataset, preprocessing, pool, folder)
-        training = [shot for shot in shots if not shot.val]
+        preprocessing = with_levels(preprocessing, dataset, pool)
+        originals = collect(dataset, preprocessing, pool, folder)
+        training = [shot for shot in originals if not (shot.val or shot.unknown)]
         log.info(
             "%d classes, %d photos; %s with %s, on %s.",
             len(classes),
@@ -78,24 +74,22 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
             prompts = Prompts(pretrained, words, settings, device)
             texts = fixed_texts(prompts, method, options.seed, imported)
             if method.class_loss and len(classes) > 1 and not imported:
-                weights_id = file_digest(folder / BACKBONE_WEIGHTS)
-                paths = [path for shot, path in zip(shots, originals, strict=True) if not shot.val]
                 feed = FeatureFeed(
                     ViewEncoder(pretrained.spec, pretrained.weights, device),
-                    weights_id,
+                    file_digest(folder / BACKBONE_WEIGHTS),
                     preprocessing,
                     folder,
-                    training,
-                    paths,
+                    {shot: originals[shot] for shot in training},
                     pool,
                     settings,
                     options.seed,
                 )
                 feed.fill()
-                if feed.views:
-                    for line in advise(feed.global_features(), training, classes):
-                        log.warning("%s", line)
-                job = digest(feed.id, training, words, options.method, settings, options.seed)
+                plain = feed.plain_features()
+                for line in advise(plain["features"], training, classes):
+                    log.warning("%s", line)
+                training = with_folds(training, plain["layers"], settings.folds)
+                job = digest(feed.store.id, training, words, options.method, settings, options.seed)
                 tuner = Tuner(
                     prompts,
                     Texts(texts["frozen"], texts.get("background"), pretrained.logit_scale),
@@ -115,10 +109,10 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
             preprocessing,
             pretrained.spec,
             pretrained.logit_scale,
-            tuple(shots),
+            (*training, *(shot for shot in originals if shot.val or shot.unknown)),
         )
         MODELS.seal(folder, manifest)
-    return Model(Path(output), manifest)
+    return Model.open(output)
 
 
 def fixed_texts(

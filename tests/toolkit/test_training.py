@@ -12,7 +12,12 @@ from fobor import FoborError
 from fobor.toolkit import tuning
 from fobor.toolkit.advice import advise
 from fobor.toolkit.features import ViewEncoder
+from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Model, Shot
+from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.prompts import Prompts
+from fobor.toolkit.settings import Settings
+from fobor.toolkit.training import tuned_texts
 from tests.helpers import CLASSES, photo, write_classes, write_photos
 
 
@@ -28,8 +33,8 @@ def train(tiny_clip, task, tmp_path):
 def encoded(monkeypatch, tmp_path):
     """Counts the views that go through the encoder, from an empty cache."""
     monkeypatch.setenv("FOBOR_CACHE", str(tmp_path / "cache"))
-    counts, call = [], ViewEncoder.__call__
-    monkeypatch.setattr(ViewEncoder, "__call__", lambda self, pixels: counts.append(len(pixels)) or call(self, pixels))
+    counts, call = [], ViewEncoder._encode
+    monkeypatch.setattr(ViewEncoder, "_encode", lambda self, pixels: counts.append(len(pixels)) or call(self, pixels))
     return counts
 
 
@@ -43,7 +48,10 @@ def test_it_repeats_for_a_seed(train, options):
 def test_each_method_and_switch_gives_its_own_prompts(train):
     runs = [{"method": method, "fobor": on} for method in ("locoop", "sct", "mambo", "fa") for on in (True, False)]
     runs += [{"method": "coop"}, {"method": "zero-shot"}, {"settings": {"abs": "false"}}, {"settings": {"cfr": False}}]
-    texts = [train(epochs=3, **options).texts()["text"] for options in runs]
+    texts = [
+        train(**options, **({} if options.get("method") == "zero-shot" else {"epochs": 3})).texts()["text"]
+        for options in runs
+    ]
     assert len({text.numpy().tobytes() for text in texts}) == len(runs)
 
 
@@ -63,7 +71,7 @@ def test_tuning_lowers_the_class_loss(model):
 
 def test_the_paper_recipe_encodes_fresh_views_and_the_default_only_what_is_new(train, encoded, tmp_path):
     train(recipe="paper", epochs=3)
-    assert sum(encoded) == 3 * 24
+    assert sum(encoded) == (3 + 1) * 24  # the plain views too, which near copies are found by
     train(data := write_classes(tmp_path / "data"))
     assert sum(encoded) == 4 * 24
     write_photos(data / "anchors", 7, range(5))
@@ -94,17 +102,42 @@ def test_an_interrupted_training_keeps_the_old_model_and_resumes_to_the_same_pro
     assert steps == [0, 1, 2, 3, 3, 4, 5]
 
 
-def test_copies_and_bursts_never_straddle_a_split(train, tmp_path, caplog):
-    data, val = write_classes(tmp_path / "data"), write_classes(tmp_path / "val", numbers=[50])
+def test_copies_and_bursts_never_straddle_the_prompts_folds(train, tmp_path, caplog):
+    data = write_classes(tmp_path / "data")
     shutil.copy(data / "bolts" / "000.png", data / "bolts" / "copy.png")
     (data / "nuts" / "broken.jpg").write_bytes(b"\xff\xd8")
-    for folder, lift in ((data, 1), (val, 2)):
-        Image.fromarray(np.asarray(photo(0, 0)) + lift).save(folder / "bolts" / f"z-burst{lift}.png")
-    shots = {shot.name: shot for shot in train(data, val=val).manifest.shots}
-    burst = [shots[f"bolts/{name}.png"] for name in ("000", "z-burst1", "z-burst2")]
-    assert len({(shot.group, shot.fold, shot.val) for shot in burst}) == 1
+    for lift in range(1, 4):
+        Image.fromarray(np.asarray(photo(0, 0)) + lift).save(data / "bolts" / f"z-burst{lift}.png")
+    shots = {shot.name: shot for shot in train(data, settings={"folds": 8}, epochs=1).manifest.shots}
+    assert len({shots[f"bolts/{name}.png"].fold for name in ("000", "z-burst1", "z-burst2", "z-burst3")}) == 1
+    assert len({shot.fold for shot in shots.values()}) == 8
     assert "bolts/copy.png" not in shots
     assert "broken.jpg" in caplog.text
+
+
+def test_a_folds_prompts_owe_nothing_to_its_photos(model, tiny_clip):
+    """Whatever the held-out photos' features are, the prompts that score them stay the same."""
+    opened, feeds = Model.open(model), []
+    shots, frozen = list(opened.manifest.shots), opened.texts()["frozen"]
+    settings = Settings().changed(opened.manifest.settings | {"steps": 3})
+    for seed in (1, 2):
+        features = {"features": torch.ones(24, 16), "patches": torch.ones(24, 4, 16), "relevance": torch.ones(24, 4)}
+        for values in features.values():
+            values.copy_(torch.rand(values.shape, generator=torch.Generator().manual_seed(0)))
+            values[[shot.fold == 0 for shot in shots]] *= seed
+        feeds.append(lambda photos, epoch, features=features: {name: x[photos] for name, x in features.items()})
+    prompts = Prompts(choose_clip(tiny_clip, None)(), CLASSES, settings, torch.device("cpu"))
+    tuner = tuning.Tuner(prompts, tuning.Texts(frozen, None, 1.0), METHODS["locoop"], settings, 0)
+    first, second = (tuned_texts(tuner, feed, shots)["fold_text"] for feed in feeds)
+    assert torch.equal(first[0], second[0])
+    assert not torch.equal(first[1], second[1])
+
+
+def test_the_names_and_order_of_the_files_change_nothing(train, model, task, tmp_path):
+    for path in (task / "train").rglob("*.png"):
+        (tmp_path / "data" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / "data" / path.parent.name / f"{7 * int(path.stem) % 8}.png")
+    assert torch.equal(train(tmp_path / "data").texts()["fold_text"], Model.open(model).texts()["fold_text"])
 
 
 def test_one_photo_in_two_classes_is_named(train, tmp_path):
@@ -124,7 +157,7 @@ def test_advice_names_a_mislabelled_photo_and_classes_that_are_alike():
     centres = random.normal(size=(4, 32))
     features = centres[[0, 1, 2, 3, 3]].repeat(12, 0) + 0.2 * random.normal(size=(60, 32))
     features[5] = centres[1]
-    lines = list(advise(features, [Shot("", f"photo{n}", n // 12, n) for n in range(60)], "abcde"))
+    lines = list(advise(features, [Shot("", f"photo{n}", n // 12) for n in range(60)], "abcde"))
     assert 'photo5 may be mislabelled: it looks like "b".' in lines
     assert [line[:11] for line in lines if "hard to tell apart" in line] == ['"d" and "e"']
 
