@@ -52,6 +52,8 @@ class OpenVinoEngine(Engine):
         super().__init__(graph, gpu, options)
         self.ov, OpenVinoEngine._started_in = import_openvino(), os.getpid()
         self.version = self.ov.__version__
+        # The first tensor starts OpenVINO's numpy binding, which deadlocks if two lanes reach it at once.
+        self.ov.Tensor(np.zeros(1, np.uint8), shared_memory=True)
         config = {
             # Left to itself it would run the head in bf16, which scores near 1 / C do not survive.
             "INFERENCE_PRECISION_HINT": "f32",
