@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 import fobor
-from bench.seeded import TINY_VIT, class_photo, seeded_clip, seeded_model
+from bench.photos import class_photo
+from bench.seeded import TINY_VIT, seeded_clip, seeded_model
 from bench.timing import FOBOR, command
 from fobor.calib.metrics import auroc
 from fobor.runtime.photos.walk import Walk

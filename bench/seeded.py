@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from fobor.analysis.speed import synthetic_photo
+from bench.photos import class_photo
 from fobor.network.backbones import FAMILIES
 from fobor.network.encoder import EncoderSpec
 from fobor.network.transformer import unit
@@ -18,7 +18,6 @@ from fobor.network.weights import save_weights
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, ModelManifest, Shot
 from fobor.toolkit.settings import Settings
-from fobor.toolkit.shots import with_folds
 
 VIT_B16 = {
     "grid": 14,
@@ -31,13 +30,6 @@ VIT_B16 = {
     "quick_gelu": True,
 }
 TINY_VIT = {"grid": 4, "patch": 8, "width": 32, "heads": 2, "hidden": 64, "depth": 3, "out": 16, "quick_gelu": True}
-
-
-def class_photo(label: int, number: int, width: int = 500, height: int = 375) -> Image.Image:
-    """Photos of one label share most of their pattern."""
-    return Image.blend(
-        synthetic_photo(label, width, height), synthetic_photo(10_000 + 997 * label + number, width, height), 0.3
-    )
 
 
 def seeded_clip(folder: Path, config: dict[str, Any]) -> tuple[str, torch.nn.Module]:
@@ -77,11 +69,11 @@ def seeded_model(
         known: list[Shot] = []
         for label, count in enumerate(np.broadcast_to(shots, classes)):
             for n in range(count):
-                known.append(Shot(f"{label}-{n}", f"{label}/{n}", label, len(known)))
+                known.append(Shot(f"{label}-{n}", f"{label}/{n}", label, fold=n % 2 if count > 1 else -1))
                 pixels: np.ndarray = preprocessing.load(class_photo(label, n, size + size // 3, size))
                 Image.fromarray(pixels).save(staged / "photos" / f"{label}-{n}.png", compress_level=1)
         save_weights(weights or backbone.state_dict(), staged / BACKBONE_WEIGHTS)
-        texts = {"text": text, "frozen": text, "generic": text.mean(0), "fold_text": text.repeat(2, 1, 1)}
+        texts = {"text": unit(text + 0.01), "frozen": text, "generic": text.mean(0), "fold_text": text.repeat(2, 1, 1)}
         save_weights(texts, staged / TEXTS)
         names = tuple(f"class {label}" for label in range(classes))
         spec = EncoderSpec(
@@ -99,7 +91,7 @@ def seeded_model(
                 preprocessing,
                 spec,
                 100.0,
-                tuple(with_folds(known)),
+                tuple(known),
             ),
         )
     return folder

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.seeded import class_photo
+from bench.photos import class_photo
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.seeded import class_photo
+from bench.photos import class_photo
 
 SMALL, LARGE = "500x375", "4000x3000"
 

@@ -1,16 +1,26 @@
 """A bundle: the graph, its weights, its preprocessing and its threshold."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+from safetensors.numpy import load_file
+
+from fobor.calib.calibration import Calibration
+from fobor.calib.support import Support
 from fobor.errors import check
+from fobor.head.forward import Head
+from fobor.head.spec import HeadSpec
+from fobor.precisions import PRECISIONS
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.storage import PathLike, Store, digest
 
 GRAPH = "graph.onnx"
+ENCODER_GRAPH = "encoder.onnx"
+HEAD_GRAPH = "head.onnx"
+SUPPORT = "support.safetensors"
 ENCODER_WEIGHTS = "encoder.safetensors"
 HEAD_WEIGHTS = "head.safetensors"
 PROBE = "probe.safetensors"
@@ -20,34 +30,24 @@ INPUT = "pixels"
 SERVED = ("score", "probabilities")
 EXPLAINED = ("terms", "patch_map")
 
-
-@dataclass(frozen=True)
-class Calibration:
-    """The threshold, and the scores of known photos that it came from.
-
-    `margins` are those photos' log odds of the best class over the second. `expected` is the share of new known
-    photos that should pass, between `low` and `high` with 90% confidence.
-    """
-
-    accept: float
-    threshold: float
-    scores: tuple[float, ...]
-    margins: tuple[float, ...]
-    source: str
-    photos: int
-    expected: float
-    low: float
-    high: float
-    class_thresholds: dict[str, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        check(bool(self.scores) and len(self.scores) == len(self.margins), "the calibration scores are incomplete")
-        check(all(map(math.isfinite, (self.threshold, *self.scores))), "the calibration scores are not finite")
+# Format 1 stored none of the constants that its scores depend on. These were their values.
+FORMAT_1_CONSTANTS = {
+    "best_patches": 10,
+    "kernel_sharpness": 3.0,
+    "least_distance": 1e-4,
+    "r_mcm_top": 10,
+    "neglabel_sharpness": 100.0,
+}
+FORMAT_1_MERGE_SHARPNESS = 400
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`encoder` and `head` describe the torch modules that the graph was exported from."""
+    """`encoder` and `head` describe what the graph was made from.
+
+    `model` names the model, and `origin` all that the support set's features depend on. `changes` are the commands
+    that have changed the bundle since its export, in order.
+    """
 
     classes: tuple[str, ...]
     preprocessing: Preprocessing
@@ -63,9 +63,14 @@ class Manifest:
     calibration: Calibration
     probe_tolerance: float
     engine_built_for: str | None = None
+    model: str = ""
+    origin: str = ""
+    changes: tuple[str, ...] = ()
+    keep_suspects: bool = False
 
     def __post_init__(self) -> None:
         check(bool(self.classes) and self.views >= 1, "it has no class or no view")
+        check(self.precision in PRECISIONS, f'its precision is "{self.precision}"')
 
 
 BUNDLES = Store("bundle", Manifest)
@@ -82,12 +87,24 @@ class Bundle:
         """Refuses a bundle that is damaged, or whose graph could reach outside it."""
         folder = Path(path)
         manifest, files = BUNDLES.read(folder)
-        for name in (GRAPH, ENCODER_WEIGHTS, HEAD_WEIGHTS, PROBE):
+        for name in (GRAPH, ENCODER_WEIGHTS, HEAD_WEIGHTS, PROBE, *([HEAD_GRAPH] if ENCODER_GRAPH in files else [])):
             if name not in files:
                 raise BUNDLES.damaged(folder, f"{name} is missing")
-        for fault in _graph_faults(folder / GRAPH):
-            raise BUNDLES.damaged(folder, fault)
-        return cls(folder.absolute(), manifest, files)
+        for name in {GRAPH, ENCODER_GRAPH, HEAD_GRAPH} & set(files):
+            for fault in _graph_faults(folder / name):
+                raise BUNDLES.damaged(folder, fault)
+        return cls(folder.absolute(), _upgraded(manifest), files)
+
+    @property
+    def has_support(self) -> bool:
+        """Format 1 has no support set, and nor has a bundle with one of the papers' scores."""
+        return {SUPPORT, ENCODER_GRAPH} <= set(self.files)
+
+    def support(self) -> Support:
+        return Support.load(self.folder / SUPPORT)
+
+    def head(self) -> Head:
+        return Head(msgspec.convert(self.manifest.head, HeadSpec), load_file(self.folder / HEAD_WEIGHTS))
 
     @property
     def graph_id(self) -> str:
@@ -99,6 +116,16 @@ class Bundle:
         return sum((self.folder / name).stat().st_size for name in self.files)
 
 
+def _upgraded(manifest: Manifest) -> Manifest:
+    """A manifest of any format, as the present one has it."""
+    if "constants" in manifest.head:
+        return manifest
+    encoder, options = manifest.encoder, manifest.encoder.get("options")
+    if isinstance(options, dict) and options.get("merges"):
+        encoder = encoder | {"options": options | {"merge_sharpness": FORMAT_1_MERGE_SHARPNESS}}
+    return replace(manifest, encoder=encoder, head=manifest.head | {"constants": FORMAT_1_CONSTANTS})
+
+
 def _graph_faults(path: Path) -> Iterator[str]:
     """Vendor operators can load files and code, and a tensor can name any file as its data."""
     import onnx
@@ -107,7 +134,7 @@ def _graph_faults(path: Path) -> Iterator[str]:
     try:
         waiting: list[Message] = [onnx.load(path, format="protobuf", load_external_data=False)]
     except DecodeError:
-        yield f"{GRAPH} is not ONNX"
+        yield f"{path.name} is not ONNX"
         return
     while waiting:
         part = waiting.pop()

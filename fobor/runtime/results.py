@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from fobor.calib.calibration import margins
 from fobor.errors import check
 from fobor.runtime.bundle import Manifest
 from fobor.runtime.engines.base import Outputs
@@ -30,13 +31,6 @@ class Result:
     top: tuple[tuple[str, float], ...] = ()
 
 
-def margins(probabilities: np.ndarray) -> np.ndarray:
-    """The log odds of the best class over the second. [B, C] -> [B]."""
-    padded = np.pad(probabilities, ((0, 0), (0, 1))).clip(1e-30)
-    second, best = np.partition(padded, -2, axis=1)[:, -2:].T
-    return np.log(best) - np.log(second)
-
-
 class DecisionRule:
     """Compares scores with the bundle's threshold.
 
@@ -49,9 +43,7 @@ class DecisionRule:
         check(0 <= review < 1, f"the review rate is {review}. Use a share from 0 to below 1, such as 0.05.")
         calibration = manifest.calibration
         self.classes, self.top, self.review = manifest.classes, min(top, len(manifest.classes)), review
-        self.thresholds = np.array(
-            [calibration.class_thresholds.get(name, calibration.threshold) for name in self.classes]
-        )
+        self.thresholds = calibration.thresholds(self.classes)
         self.known = np.sort(calibration.scores)
         self.near, self.torn = 0.0, 0.0
         if review:

@@ -49,7 +49,7 @@ def run_id(bundle: Bundle, rule: DecisionRule) -> str:
         preprocessing["levels"] = manifest.preprocessing.levels
     calibration = {name: getattr(manifest.calibration, name) for name in CALIBRATION_FIELDS}
     run = digest(bundle.graph_id, manifest.classes, preprocessing, calibration, rule.top, float(rule.review))[:11]
-    origin = getattr(manifest, "origin", "")
+    origin = manifest.origin
     return f"r{digest(origin, float(rule.review))[:11]}-{run[:8]}" if origin else f"r{run}"
 
 

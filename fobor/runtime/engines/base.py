@@ -2,17 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from typing_extensions import Self
 
+from fobor.precisions import PRECISIONS
 from fobor.progress import log
-from fobor.runtime.bundle import GRAPH, SERVED, TRT_ENGINE, Bundle
+from fobor.runtime.bundle import (
+    ENCODER_GRAPH,
+    ENCODER_WEIGHTS,
+    GRAPH,
+    HEAD_GRAPH,
+    HEAD_WEIGHTS,
+    SERVED,
+    TRT_ENGINE,
+    Bundle,
+)
 from fobor.runtime.machine import Gpu, OutOfMemoryError, usable_cores
 from fobor.runtime.photos.pixels import Pixels
+from fobor.storage import digest
 
 Outputs = dict[str, np.ndarray]
 
@@ -50,10 +61,30 @@ class Graph:
 
     @classmethod
     def of(cls, bundle: Bundle, outputs: tuple[str, ...] = SERVED) -> Self:
+        """From pixels to these outputs of the head."""
+        whole = cls._described(bundle, GRAPH, bundle.graph_id, outputs)
+        if ENCODER_GRAPH not in bundle.files:  # format 1, whose TensorRT engine is of the whole graph
+            return whole if outputs == SERVED else replace(whole, engine_file=None)
+        head_id = digest(bundle.files[HEAD_GRAPH], bundle.files[HEAD_WEIGHTS])
+        whole = replace(whole, engine_file=None)
+        return replace(
+            whole, parts=(cls.encoder_of(bundle), replace(whole, path=bundle.folder / HEAD_GRAPH, id=head_id))
+        )
+
+    @classmethod
+    def encoder_of(cls, bundle: Bundle) -> Self:
+        """From pixels to features."""
+        name = digest(bundle.files[ENCODER_GRAPH], bundle.files[ENCODER_WEIGHTS])
+        return replace(
+            cls._described(bundle, ENCODER_GRAPH, name, tuple(bundle.manifest.encoder["outputs"])), head=None
+        )
+
+    @classmethod
+    def _described(cls, bundle: Bundle, file: str, name: str, outputs: tuple[str, ...]) -> Self:
         manifest = bundle.manifest
         return cls(
-            bundle.folder / GRAPH,
-            bundle.graph_id,
+            bundle.folder / file,
+            name,
             outputs,
             manifest.preprocessing.side,
             manifest.views,
@@ -61,7 +92,7 @@ class Graph:
             manifest.encoder,
             manifest.head,
             manifest.probe_tolerance,
-            bundle.folder / TRT_ENGINE if TRT_ENGINE in bundle.files and outputs == SERVED else None,
+            bundle.folder / TRT_ENGINE if TRT_ENGINE in bundle.files else None,
             manifest.engine_built_for,
         )
 
@@ -142,4 +173,5 @@ class Engine(ABC):
     @property
     def precision(self) -> str:
         """The arithmetic really used, which is not always the graph's."""
-        return "fp32 on fp16 weights" if self.graph.precision == "fp16" and not self.gpu else self.graph.precision
+        name = self.graph.precision
+        return f"fp32 on {name} weights" if PRECISIONS[name].half and not self.gpu else name

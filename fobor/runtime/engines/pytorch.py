@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from fobor.precisions import PRECISIONS
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.machine import Gpu, limit_torch
 from fobor.runtime.photos.pixels import Pixels
@@ -43,4 +44,5 @@ class PyTorchEngine(Engine):
 
     @property
     def precision(self) -> str:
-        return "fp32 on int8 values" if self.graph.precision == "int8" else self.graph.precision
+        name = self.graph.precision
+        return f"fp32 on {name} values" if PRECISIONS[name].quantised else name

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fobor
-from bench.seeded import class_photo
+from bench.photos import class_photo
 from fobor.network.transformer import Block
 from fobor.runtime.bundle import EXPLAINED, SERVED
 from fobor.runtime.engines import ENGINES, open_engines, why_unavailable

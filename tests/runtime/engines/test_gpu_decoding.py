@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from bench.seeded import class_photo
+from bench.photos import class_photo
 from fobor.runtime.machine import gpus
 from fobor.runtime.photos.loader import Loader
 from fobor.runtime.photos.pixels import DevicePhoto

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fobor
-from bench.seeded import class_photo
+from bench.photos import class_photo
 from fobor.runtime.engines import torch_runner, why_unavailable
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.tensorrt import TensorRtEngine

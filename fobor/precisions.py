@@ -1,0 +1,20 @@
+"""The table of precisions that an encoder can be exported in. The head is always float32."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`probe_slack` is what the probe allows another engine, as a share of the spread of known photos' scores."""
+
+    probe_slack: float
+    half: bool = False
+    quantised: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return not (self.half or self.quantised)
+
+
+PRECISIONS = {"fp32": Precision(0.05), "fp16": Precision(0.25, half=True), "int8": Precision(0.75, quantised=True)}
+EXACT = "fp32"
