@@ -7,6 +7,7 @@ import click
 
 import fobor
 from fobor.cli.options import PATH, given, say
+from fobor.cli.updating import false_accept_option
 
 
 def _region(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[float, ...] | None:
@@ -77,10 +78,11 @@ def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
 @click.option("--ash", type=float, metavar="PERCENT", help="ASH-S: drop this share of each photo's activations.")
 @click.option("--tta", is_flag=True, help="Average four views of each photo, at four times the cost.")
 @click.option("--accept", type=float, help="The share of new known photos that should pass. Default: 0.95.")
+@false_accept_option
 @click.option("--per-class", is_flag=True, help="Give a class its own threshold where it has photos enough.")
-@click.option(
-    "--unknown", type=PATH, multiple=True, help="Examples of unknowns, to choose the score and measure false accepts."
-)
+@click.option("--unknown", type=PATH, multiple=True, help="Examples of unknowns, to learn from and to measure by.")
+@click.option("--keep-suspects", is_flag=True, help="Also fit on the photos that do not look like their class.")
+@click.option("--fresh", is_flag=True, help="Drop what the bundle in the way has had from teach and calibrate.")
 @click.option("--target", help="cpu or gpu. Default: this machine's kind.")
 @click.option("--precision", help="auto (default: int8 for a CPU, fp16 for a GPU), fp32, fp16 or int8.")
 @click.option("--fast", is_flag=True, help="A smaller input: more speed, for a little accuracy.")

@@ -1,6 +1,5 @@
 """torch modules as ONNX. The graph points into the modules' safetensors files, so each weight is stored once."""
 
-import json
 import logging
 import math
 import warnings
@@ -18,11 +17,12 @@ from onnxscript import opset18, optimizer
 from torch import Tensor, nn
 
 from fobor.errors import FoborError
+from fobor.head.tracing import BATCH
 from fobor.network.weights import save_weights
+from fobor.stages.compose import tensor_places
 
 OPSET = 18
 IR_VERSION = 9  # the newest that TensorRT 10.3 was made for
-BATCH = "batch"
 
 
 def convert(
@@ -50,7 +50,7 @@ def convert(
     assert program
     model = program.model
     prefix = next(name for name, part in module.named_modules(prefix="module") if part is stored)
-    places = {f"{prefix}.{name}": place for name, place in _places(path).items()}
+    places = {f"{prefix}.{name}": place for name, place in tensor_places(path).items()}
     held = {value for name, value in model.graph.initializers.items() if name in places}
     with _quiet():
         optimizer.inline(model)
@@ -75,31 +75,6 @@ def convert(
             raise FoborError("this backbone fixes its batch size when exported to ONNX. Choose another.")
         del value.metadata_props[:]
     return proto
-
-
-def compose(encoder: onnx.ModelProto, head: onnx.ModelProto) -> onnx.ModelProto:
-    """One graph, with the encoder's outputs as the head's inputs of the same name."""
-    links = {value.name for value in head.graph.input}
-    keep = links | {value.name for value in head.graph.output}
-    head = ir.to_proto(_prefixed(ir.from_proto(head), keep))
-    whole = onnx.ModelProto()
-    whole.CopyFrom(encoder)
-    whole.graph.node.extend(head.graph.node)
-    whole.graph.initializer.extend(head.graph.initializer)
-    del whole.graph.output[:], whole.graph.value_info[:]
-    whole.graph.output.extend(head.graph.output)
-    return whole
-
-
-def _prefixed(model: ir.Model, keep: set[str]) -> ir.Model:
-    values = [*model.graph.initializers.values()]
-    for node in model.graph:
-        node.name = f"head.{node.name}"
-        values += node.outputs
-    for value in values:
-        if value.name and value.name not in keep:
-            value.name = f"head.{value.name}"
-    return model
 
 
 class _Positional(nn.Module):
@@ -136,15 +111,6 @@ def _col2im(
         pads=[*padding, *padding],
         strides=stride,
     )
-
-
-def _places(path: Path) -> dict[str, tuple[int, int]]:
-    """The offset and length of each tensor in a safetensors file."""
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-    spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
-    return {name: (8 + size + start, end - start) for name, (start, end) in spans.items()}
 
 
 @contextmanager

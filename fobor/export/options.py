@@ -3,22 +3,20 @@
 import math
 from dataclasses import dataclass
 
+from fobor.calib.calibration import Goal
 from fobor.errors import check
+from fobor.precisions import PRECISIONS
 from fobor.storage import PathLike
 
 TARGETS = ("cpu", "gpu")
-PRECISIONS = ("auto", "fp32", "fp16", "int8")
-
-
-def check_accept(accept: float) -> None:
-    check(0.5 <= accept <= 0.9999, f"accept is {accept:g}. Use a share from 0.5 to 0.9999, such as 0.95.")
 
 
 @dataclass(frozen=True)
 class ExportOptions:
     """`react` is a percentile and `react_level` a value; `bats` is in deviations; `ash` is the percentage dropped.
 
-    `unknown` holds examples of unknown photos. `target` defaults to the kind of this machine.
+    `unknown` holds examples of unknown photos. `target` defaults to the kind of this machine. With `fresh`, nothing is
+    kept of what an earlier bundle in the same place was taught.
     """
 
     score: str = "auto"
@@ -28,9 +26,12 @@ class ExportOptions:
     bats: float | None = None
     ash: float | None = None
     tta: bool = False
-    accept: float = 0.95
+    accept: float | None = None
+    max_false_accept: float | None = None
     per_class: bool = False
-    unknown: tuple[PathLike, ...] = ()
+    keep_suspects: bool = False
+    unknown: PathLike | tuple[PathLike, ...] = ()
+    fresh: bool = False
     target: str | None = None
     precision: str = "auto"
     fast: bool = False
@@ -39,7 +40,7 @@ class ExportOptions:
     compute_capability: str | None = None
 
     def __post_init__(self) -> None:
-        check_accept(self.accept)
+        _ = self.goal
         check(1e-3 <= self.temperature <= 1e3, f"the temperature is {self.temperature:g}. Use 0.001 to 1000.")
         check(
             self.react is None or 1 < self.react <= 100, f"react is {self.react}. Use a percentile, such as 90, or off."
@@ -49,7 +50,19 @@ class ExportOptions:
         check(self.bats is None or 0 < self.bats < 1e3, f"bats is {self.bats}. Use a number of deviations, such as 1.")
         check(self.ash is None or 1 < self.ash < 100, f"ash is {self.ash}. Use the percentage to drop, such as 90.")
         check(self.target in (None, *TARGETS), f'there is no target "{self.target}". Use cpu or gpu.')
-        check(self.precision in PRECISIONS, f'there is no precision "{self.precision}". Use {", ".join(PRECISIONS)}.')
+        check(
+            self.precision in ("auto", *PRECISIONS),
+            f'there is no precision "{self.precision}". Use auto, {", ".join(PRECISIONS)}.',
+        )
         check(not (self.fast and self.all_patches), "--fast merges patches, and --all-patches forbids it. Pass one.")
         check(not (self.trt and self.target == "cpu"), "--trt builds for a GPU. Leave out --target cpu.")
         check(self.trt or not self.compute_capability, "--compute-capability is for TensorRT. Add --trt.")
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.accept, self.max_false_accept, self.per_class or None)
+
+    @property
+    def shapes(self) -> bool:
+        """Whether the activations are clipped or shaped."""
+        return any(value is not None for value in (self.react, self.react_level, self.bats, self.ash))

@@ -1,51 +1,124 @@
-"""Export's proof: the bundle beside the float32 PyTorch model."""
+"""Export's check: the bundle beside the plain float32 model, in verdicts.
 
-from dataclasses import dataclass
+Rounding and token merging move every feature a little, and that does no harm in itself, since the head is fitted on
+the moved features. So one small detector is fitted on each encoder, and the two are given the same photos.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from fobor.network.composed import Network
-from fobor.runtime.bundle import SERVED, Calibration
-from fobor.runtime.engines.base import Outputs
+from fobor.calib.calibration import Goal
+from fobor.calib.fit import fit, scored_by
+from fobor.calib.support import Role, Row
+from fobor.export.sources import Sources
+from fobor.head.forward import Head
+from fobor.head.scores import SCORES
+from fobor.head.spec import UNKNOWN
+from fobor.network.encoder import Encoder
+from fobor.runtime.engines.base import CPU_BATCH, Outputs
+from fobor.runtime.streams import batched
+from fobor.stages.augment import SMALL_CLASS, with_views
+from fobor.stages.feature_store import FeatureStore
 
-# The largest root-mean-square difference of scores, as a share of the spread of known photos' scores. An error of
-# share e costs about 1 + e^2 in variance, so int8's limit widens the known scores by 6%.
-DRIFT_LIMITS = {"fp32": 0.01, "fp16": 0.1, "int8": 0.35}
+KNOWN_PHOTOS, KNOWN_CLASSES, STAND_INS = 21, 3, 12
+# The sides of the pasted squares, as shares of the photo's. The smaller ones lie near the threshold.
+PASTED_SIDES = (0.15, 0.7)
+# Verdicts suffer where the bundle's extra mistakes pass this many standard errors of McNemar's test (1947).
+SIGNIFICANCE = 2.0
+MOST_CHANGED = 1 / 3
 
 
 @dataclass(frozen=True)
 class Parity:
-    """`drift` leaves out a shift common to all photos, which the threshold has absorbed."""
+    """Of `photos`, `changed` get another verdict or label: `worse` a wrong one for a right, `better` the reverse."""
 
     photos: int
-    drift: float
-    flipped: int
-    relabelled: int
+    changed: int
+    worse: int
+    better: int
+
+    @property
+    def holds(self) -> bool:
+        suffers = self.worse - self.better > SIGNIFICANCE * math.sqrt(self.worse + self.better)
+        return not suffers and self.changed <= MOST_CHANGED * self.photos
 
     def __str__(self) -> str:
         return (
-            f"on {self.photos} photos, scores drift by {self.drift:.1%} of their spread, "
-            f"{self.flipped} verdicts flip and {self.relabelled} labels change"
+            f"on {self.photos} known and altered photos, {self.changed} verdicts flip: "
+            f"{self.worse} for the worse and {self.better} for the better"
         )
 
 
 @torch.no_grad()
-def run_reference(network: Network, photos: np.ndarray) -> Outputs:
-    parts = [network(batch) for batch in torch.from_numpy(photos).split(4)]
-    return {name: torch.cat([part[name] for part in parts]).numpy() for name in SERVED}
+def run_encoder(encoder: Encoder, photos: Iterable[np.ndarray]) -> Iterator[Outputs]:
+    for batch in batched(photos, CPU_BATCH):
+        yield {name: x.numpy() for name, x in encoder(torch.from_numpy(np.stack(batch))).items()}
 
 
-def spread_of(calibration: Calibration, reference: Outputs) -> float:
-    """Of known scores. Where very few are held out, the checked photos' own spread is the better measure."""
-    own = float(reference["score"].std()) if calibration.photos < 10 else 0.0
-    return max(float(np.std(calibration.scores)), own, 1e-4 * abs(calibration.threshold), 1e-12)
+@dataclass(frozen=True)
+class Trial:
+    """A few known photos to fit on, and stand-ins for unknown ones, which `sources` has the pixels of."""
+
+    sources: Sources
+    known: list[Row]
+    stand_ins: list[Row]
+
+    @classmethod
+    def of(cls, sources: Sources, head: Head) -> "Trial":
+        known, others = sources.known(KNOWN_PHOTOS), []
+        if SCORES[head.spec.score].weighted:  # its photos make it, so the classes that are left out are truly unknown
+            sizes = Counter(row.label for row in sources.rows if row.role == Role.TRAINING)
+            labels = {label for label, _ in sorted(sizes.items(), key=lambda size: (-size[1], size[0]))[:KNOWN_CLASSES]}
+            inside, outside = ([r for r in sources.rows if (r.label in labels) == kept] for kept in (True, False))
+            known = replace(sources, rows=inside).known(KNOWN_PHOTOS)
+            others = [row._replace(label=UNKNOWN) for row in replace(sources, rows=outside).known(STAND_INS // 2)]
+        pasted = {}
+        for number, share in enumerate(np.linspace(*PASTED_SIDES, STAND_INS - len(others))):
+            key = known[number % len(known)].key
+            pasted[f"{key} pasted {share:.3f}"] = cut_and_paste(sources.pixels(key), share, key)
+        return cls(sources.including(pasted), known, others + [Row(key, key) for key in pasted])
+
+    def compare(self, head: Head, shipped: FeatureStore, reference: FeatureStore) -> Parity:
+        ours, theirs = (self._answers(head, store) for store in (shipped, reference))
+        truths = {row.key: row.label for row in self.known}
+        changed = worse = better = 0
+        for photo in ours.keys() & theirs.keys():
+            # A classifier's photos have no labels, so there the reference's answer counts as right.
+            truth = UNKNOWN if photo[0] not in truths else theirs[photo] if truths[photo[0]] < 0 else truths[photo[0]]
+            if ours[photo] != theirs[photo]:
+                changed, worse, better = changed + 1, worse + (theirs[photo] == truth), better + (ours[photo] == truth)
+        return Parity(len(ours.keys() & theirs.keys()), changed, worse, better)
+
+    def _answers(self, head: Head, store: FeatureStore) -> dict[tuple[str, int], int]:
+        """The label that each view of a photo gets, or UNKNOWN. The known ones are held out."""
+        rows, labels = self.known, list(range(head.spec.classes))
+        weighted, sizes = SCORES[head.spec.score].weighted, Counter(row.label for row in self.known)
+        if weighted:
+            rows = [row for row in with_views(rows) if not row.view or sizes[row.label] < SMALL_CLASS]
+        support, tried = (self.sources.support(head, store, None, part) for part in (rows, self.stand_ins))
+        if weighted:
+            labels = sorted(sizes)
+            support, head = support.of_classes(labels), head.of_classes(labels)
+        classes = list(map(str, labels))
+        fitted = fit(support, head, classes, Goal(), keep_suspects=True)
+        answers = {}
+        for part, scored in ((fitted.rows, fitted.known), (tried, scored_by(fitted.head, tried))):
+            named = np.array(labels)[scored.probabilities.argmax(1)]
+            given = np.where(fitted.calibration.passes(scored, classes), named, UNKNOWN)
+            answers |= zip(zip(part.keys.tolist(), part.views.tolist(), strict=True), given.tolist(), strict=True)
+        return answers
 
 
-def compare(got: Outputs, reference: Outputs, calibration: Calibration, exact: bool) -> Parity:
-    errors = got["score"].astype(float) - reference["score"]
-    shift = 0 if exact else errors.mean()
-    flipped = (got["score"] >= calibration.threshold) != (reference["score"] + shift >= calibration.threshold)
-    relabelled = got["probabilities"].argmax(1) != reference["probabilities"].argmax(1)
-    drift = np.sqrt(np.mean((errors - shift) ** 2)) / spread_of(calibration, reference)
-    return Parity(len(errors), float(drift), int(flipped.sum()), int(relabelled.sum()))
+def cut_and_paste(pixels: np.ndarray, share: float, seed: str) -> np.ndarray:
+    """A square of the photo, turned and pasted elsewhere on it, as CutPaste (Li et al., 2021) makes a defect."""
+    side, draw = max(1, round(share * len(pixels))), random.Random(f"{seed} {share}")
+    source, target = (tuple(slice(at := draw.randint(0, len(pixels) - side), at + side) for _ in "yx") for _ in "st")
+    altered = pixels.copy()
+    altered[target] = np.rot90(pixels[source])
+    return altered

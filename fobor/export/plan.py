@@ -3,15 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from fobor.errors import check, choose, require
 from fobor.export.options import ExportOptions
+from fobor.head.forward import Head
+from fobor.head.scores import SCORES, constants_of, reads
+from fobor.head.spec import Arrays, HeadSpec
+from fobor.head.terms import TERMS
 from fobor.network.encoder import EncoderSpec
-from fobor.network.scores import SCORES
-from fobor.network.scores.base import HeadSpec
 from fobor.network.views import draw_views
+from fobor.precisions import EXACT
+from fobor.progress import log
 from fobor.runtime.engines.tensorrt import build as tensorrt
 from fobor.runtime.machine import gpus
 from fobor.runtime.photos.preprocessing import Preprocessing
@@ -22,21 +26,26 @@ HOW_TO_GET = {
     "background": "a model trained with --method mambo",
     "negatives": "a model trained with --set negative_labels=10000",
 }
+TUNED_TERMS = ("prompt", "patches")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`precisions` are tried in order. `scores` are the candidates, and the first is used unless unknowns choose."""
+    """`precisions` are tried in order. `heads` are not yet fitted, and the first is used unless unknowns choose.
+
+    `fold_texts` are the text features of prompts that have each not seen one fold of the photos. Without them, tuned
+    prompts `flatter` the training photos.
+    """
 
     target: Literal["cpu", "gpu"]
     precisions: tuple[str, ...]
-    scores: tuple[str, ...]
-    lightening: Literal["none", "free", "fast"]
+    merging: Literal["none", "free", "fast"]
     preprocessing: Preprocessing
     encoder: EncoderSpec
     weights: dict[str, Tensor]
-    head: HeadSpec
-    tensors: dict[str, Tensor]
+    heads: tuple[Head, ...]
+    fold_texts: np.ndarray | None
+    flatter: bool
 
     @property
     def views(self) -> int:
@@ -45,66 +54,116 @@ class Plan:
 
 def make_plan(model: Model, options: ExportOptions) -> Plan:
     require("cpu", "onnxruntime")
-    known, weights = model.manifest, model.weights()
+    manifest, weights = model.manifest, model.weights()
     on_gpu = options.trt or options.target == "gpu" or (options.target is None and bool(gpus()))
     if options.trt:
         trt = tensorrt.import_tensorrt(next(iter(gpus()), None), options.compute_capability)
         if options.compute_capability and tensorrt.is_rtx(trt):
             tensorrt.compute_capability(trt, options.compute_capability)
 
-    projection = weights["projection.weight"]
-    tensors = {
-        "projection": projection.clone(),
-        "bias": weights.get("projection.bias", torch.zeros(len(projection))).clone(),
-        **model.texts(),
-    }
-    scores = _scores(options, tensors, len(known.classes))
-    reads = {"pooled", "offset", *(name for score in scores for name in SCORES[score].reads)}
-    preprocessing = known.preprocessing if options.tta else replace(known.preprocessing, margin=0)
+    tensors = model_tensors(weights, model.texts())
+    force = manifest.settings["force"] if manifest.method == "fa" else 0.0
+    spec = HeadSpec("", len(manifest.classes), (), options.temperature, manifest.logit_scale, force=force)
+    if options.ash is not None:
+        width = tensors["projection"].shape[1]
+        spec = replace(spec, ash=max(1, width - round(width * options.ash / 100)))
+    scores = _scores(options, tensors, manifest.encoder.outputs, spec.classes)
+    heads = tuple(unfitted_head(score, spec, tensors, manifest.encoder.outputs) for score in scores)
+    weighted = SCORES[scores[0]].weighted
+    _check_effects(options, heads[0], manifest.encoder.family, manifest.backbone)
+
+    # The default score keeps the patches even where no term reads them, for `explain`.
+    wanted = {"pooled", "offset"}.union(*(reads(SCORES[score].terms) for score in scores))
+    preprocessing = manifest.preprocessing if options.tta else replace(manifest.preprocessing, margin=0)
     encoder = replace(
-        known.encoder,
-        outputs=tuple(name for name in known.encoder.outputs if name in reads),
+        manifest.encoder,
+        outputs=tuple(name for name in manifest.encoder.outputs if name in wanted),
         margin=preprocessing.margin,
-        views=draw_views(known.seed) if options.tta else (),
+        views=draw_views(manifest.seed) if options.tta else (),
     )
-    check(
-        encoder.family == "vit" or not options.fast,
-        f"--fast works on CLIP's ViT backbones, not on {known.backbone}. Leave it out.",
-    )
-    # Only the fused score is refitted to merged features, and fp32 is the model that the others are compared with.
-    may_merge = encoder.family == "vit" and scores[0] == "fused" and options.precision != "fp32"
-    width = projection.shape[1]
-    kept = 0 if options.ash is None else max(1, width - round(width * options.ash / 100))
-    force = known.settings["force"] if known.method == "fa" else 0.0
-    head = HeadSpec("", len(known.classes), (), options.temperature, known.logit_scale, kept, force)
+    # Only a weighted score is refitted to merged features, and fp32 is the model that the others are compared with.
+    may_merge = encoder.family == "vit" and weighted and options.precision != EXACT and not options.all_patches
     return Plan(
         "gpu" if on_gpu else "cpu",
         _precisions(options, on_gpu, weights),
-        scores,
-        "fast" if options.fast else "free" if may_merge and not options.all_patches else "none",
+        "fast" if options.fast else "free" if may_merge else "none",
         preprocessing,
         encoder,
         weights,
-        head,
-        tensors,
+        heads,
+        tensors.get("fold_text"),
+        _flatters(tensors),
     )
 
 
-def _scores(options: ExportOptions, tensors: dict[str, Tensor], classes: int) -> tuple[str, ...]:
+def model_tensors(weights: dict[str, Tensor], texts: dict[str, Tensor]) -> Arrays:
+    """All that a head may take from a model: the backbone's final layer, and the text features."""
+    tensors = {name: tensor.float().numpy().copy() for name, tensor in texts.items()}
+    if (projection := weights.get("projection.weight")) is not None:
+        tensors["projection"] = projection.float().numpy().copy()
+        bias = weights.get("projection.bias")
+        tensors["bias"] = np.zeros(len(projection), np.float32) if bias is None else bias.float().numpy().copy()
+    return tensors
+
+
+def unfitted_head(score: str, spec: HeadSpec, tensors: Arrays, outputs: tuple[str, ...]) -> Head:
+    """The head of `score`, with the terms that the model can give and the tensors that they need."""
+    terms = SCORES[score].terms_for(tensors, outputs)
+    if SCORES[score].weighted and "text" in tensors:
+        if _flatters(tensors):
+            log.warning(
+                "The tuned prompts are left out of the score, because no photo was held out from them to weigh them "
+                "by. That takes two distinct photos in a class, and --set folds above 0."
+            )
+            terms = tuple(name for name in terms if name not in TUNED_TERMS)
+        elif np.array_equal(tensors["text"], tensors["frozen"]):  # nothing was tuned, so it would repeat `name`
+            terms = tuple(name for name in terms if name != "prompt")
+    needed = {"projection", "bias", "text", "generic", *(need for name in terms for need in TERMS[name].needs)}
+    kept = {name: x for name, x in tensors.items() if name in needed or (name == "frozen" and spec.force)}
+    return Head(replace(spec, score=score, terms=terms, constants=constants_of(terms)), kept)
+
+
+def _flatters(tensors: Arrays) -> bool:
+    return "context" in tensors and "fold_text" not in tensors
+
+
+def _scores(options: ExportOptions, tensors: Arrays, outputs: tuple[str, ...], classes: int) -> tuple[str, ...]:
     def usable(name: str) -> bool:
-        return set(SCORES[name].needs) <= set(tensors) and (classes > 1 or not SCORES[name].compares_classes)
+        return bool(SCORES[name].terms_for(tensors, outputs)) and (classes > 1 or not SCORES[name].needs_rivals)
 
     if options.score == "auto":
         names = tuple(filter(usable, SCORES))
-        return names if options.unknown else names[:1]
+        # A weighted score learns from examples of unknowns. Among plain ones, they can only choose.
+        return names if options.unknown and not SCORES[names[0]].weighted else names[:1]
     choose({"auto": None, **SCORES}, options.score, "score")
-    for need in SCORES[options.score].needs:
-        check(need in tensors, f"--score {options.score} needs {HOW_TO_GET.get(need)}. Use --score auto.")
+    if not SCORES[options.score].terms_for(tensors, outputs):
+        need = next(need for name in SCORES[options.score].terms for need in TERMS[name].needs if need not in tensors)
+        check(False, f"--score {options.score} needs {HOW_TO_GET.get(need, HOW_TO_GET['text'])}. Use --score auto.")
     check(
         usable(options.score),
         f"--score {options.score} is a softmax over classes, so with one it is always 1. Use --score auto.",
     )
     return (options.score,)
+
+
+def _check_effects(options: ExportOptions, head: Head, family: str, backbone: str) -> None:
+    """An option that would change nothing is an error."""
+    spec, weighted = head.spec, SCORES[head.spec.score].weighted
+    check(
+        family == "vit" or not options.fast, f"--fast works on CLIP's ViT backbones, not on {backbone}. Leave it out."
+    )
+    check(
+        family == "vit" or not options.all_patches,
+        f"--all-patches stops CLIP's ViT backbones from merging patches, which {backbone} never does. Leave it out.",
+    )
+    check(
+        spec.temperature == 1 or any(TERMS[name].tempered for name in spec.terms if spec.classes > 1 or not weighted),
+        f"--temperature changes no term of the {spec.score} score for this model. Leave it out.",
+    )
+    check(
+        weighted or not options.keep_suspects, f"--score {spec.score} sets no photo aside. Leave out --keep-suspects."
+    )
+    check(spec.classes > 1 or not options.per_class, "--per-class changes nothing for one class. Leave it out.")
 
 
 def _precisions(options: ExportOptions, on_gpu: bool, weights: dict[str, Tensor]) -> tuple[str, ...]:
@@ -113,5 +172,5 @@ def _precisions(options: ExportOptions, on_gpu: bool, weights: dict[str, Tensor]
         return (options.precision,)
     linear, convolutional = (sum(w.numel() for w in weights.values() if w.ndim == rank) for rank in (2, 4))
     if on_gpu:
-        return ("fp16", "fp32")
-    return ("int8", "fp32") if linear > 2 * convolutional else ("fp32",)
+        return ("fp16", EXACT)
+    return ("int8", EXACT) if linear > 2 * convolutional else (EXACT,)

@@ -1,4 +1,4 @@
-"""Calibrated int8 for a backbone's linear layers, by SmoothQuant.
+"""Calibrated int8 for a backbone's linear layers, by SmoothQuant (Xiao et al., 2023).
 
 CLIP has a few channels hundreds of times larger than the rest, so one scale for a whole activation leaves the rest
 no precision. Each channel is shifted, and part of its range is moved into the weights.

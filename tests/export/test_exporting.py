@@ -2,6 +2,7 @@ import logging
 import os
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,8 +13,11 @@ from safetensors.torch import save_file
 
 import fobor
 from fobor import Detector, FoborError
-from fobor.export import parity
+from fobor.export import exporting, quantise
+from fobor.export.plan import model_tensors, unfitted_head
+from fobor.head.spec import HeadSpec
 from fobor.runtime.bundle import Bundle
+from fobor.toolkit.model import Model
 from tests.helpers import ROOT, photo, write_classes, write_photos
 
 KNOWN = [photo(label, 200 + number) for label in range(3) for number in range(4)]
@@ -43,7 +47,7 @@ def test_the_default_is_int8_and_names_known_photos(make, caplog):
     assert detector.describe()["precision"] == "int8"
     assert [result.label for result in detector.predict(KNOWN[::4])] == ["bolts", "nuts", "washers"]
     assert np.median(scores(detector, OTHER)) < detector.threshold < np.median(scores(detector, KNOWN))
-    assert re.search(r"Expect 9[56]\.\d% of new known photos to pass \(90% interval", caplog.text)
+    assert re.search(r"\d+ of 2[34] known photos would pass. .* 9[56](\.\d)?% of new .*\(90% interval", caplog.text)
     assert "verdicts flip" in caplog.text
 
 
@@ -51,10 +55,13 @@ def test_a_bundle_is_standard_onnx_with_no_path_and_no_photo_and_can_be_moved(bu
     onnx.checker.check_model(bundle / "graph.onnx", full_check=True)
     assert sorted(os.listdir(bundle)) == [
         "bundle.json",
+        "encoder.onnx",
         "encoder.safetensors",
         "graph.onnx",
+        "head.onnx",
         "head.safetensors",
         "probe.safetensors",
+        "support.safetensors",
     ]
     for path in (*bundle.iterdir(), bundle.with_name("model") / "model.json"):
         assert not any(
@@ -127,20 +134,64 @@ def test_validation_photos_set_the_threshold_and_unknown_ones_are_reported(make,
     )
     served = np.array([result.score for result in evaluation.known])
     assert calibration.source == "val"
-    assert all(np.abs(served - score).min() < 1e-3 for score in calibration.scores)
+    # The support set keeps features in half precision, and the scores have a spread of about 1.
+    assert all(np.abs(served - score).min() < 0.02 for score in calibration.scores)
     assert len(calibration.class_thresholds) == 3
-    assert "AUROC on the unknown examples: fused" in caplog.text
-    assert f"False accepts: {round(evaluation.average.false_accepts * 0.18)} of 18" in caplog.text
+    assert f"{calibration.unknown_passed} of 18 unknown photos would pass" in caplog.text
 
 
-def test_a_bundle_that_fails_its_check_is_not_left_and_auto_falls_back(model, own_bundle, monkeypatch, caplog):
-    monkeypatch.setitem(parity.DRIFT_LIMITS, "int8", 1e-9)
+def test_a_bundle_whose_verdicts_suffer_is_not_left_and_auto_falls_back(model, own_bundle, monkeypatch, caplog):
+    rounded = quantise._rounded
+    monkeypatch.setattr(
+        quantise,
+        "_rounded",
+        lambda weight, *rest: rounded(weight, *rest) | {"bias": 1e9 * torch.arange(len(weight)).sin()},
+    )
     before = Bundle.open(own_bundle).files
-    with pytest.raises(FoborError, match="the int8 bundle fails its check"):
+    with pytest.raises(FoborError, match=r"the int8 bundle fails its check: .* for the worse"):
         fobor.export_bundle(model, own_bundle, precision="int8", target="cpu")
     assert (Bundle.open(own_bundle).files, os.listdir(own_bundle.parent)) == (before, [own_bundle.name])
     assert fobor.export_bundle(model, own_bundle, target="cpu").manifest.precision == "fp32"
     assert "int8 fails its check" in caplog.text
+
+
+def test_a_detector_that_passes_a_blank_frame_is_not_written(model, tmp_path, monkeypatch):
+    fit = exporting.fit
+    monkeypatch.setattr(exporting, "fit", lambda *a, **k: replace(fit(*a, **k), passing=["a black frame"]))
+    with pytest.raises(FoborError, match="would pass a black frame, so it was not written"):
+        fobor.export_bundle(model, tmp_path / "bundle", precision="fp32", target="cpu")
+    assert not os.listdir(tmp_path)
+
+
+def test_tuned_prompts_are_used_or_it_is_said_why_not(model, caplog):
+    opened = Model.open(model)
+    tensors, outputs = model_tensors(opened.weights(), opened.texts()), opened.manifest.encoder.outputs
+
+    def terms(*absent):
+        return unfitted_head(
+            "fused", HeadSpec("", 3, ()), {k: v for k, v in tensors.items() if k not in absent}, outputs
+        ).spec.terms
+
+    assert "prompt" in terms()
+    assert "prompt" in terms("context", "fold_text")  # as --prompts leaves a model
+    assert not caplog.text
+    assert "prompt" not in terms("fold_text")
+    assert "tuned prompts are left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"score": "max-logit", "temperature": 2},
+        {"score": "mcm", "keep_suspects": True},
+        {"accept": 0.9, "max_false_accept": 0.1},
+        {"per_class": True, "max_false_accept": 0.1},
+    ],
+    ids=str,
+)
+def test_an_option_with_no_effect_is_an_error(model, options, tmp_path):
+    with pytest.raises(FoborError, match=r"Leave (it )?out|Pass one"):
+        fobor.export_bundle(model, tmp_path / "bundle", **options)
 
 
 def test_what_a_model_can_not_do_is_refused(model, make, tmp_path):
@@ -149,10 +200,3 @@ def test_what_a_model_can_not_do_is_refused(model, make, tmp_path):
             fobor.export_bundle(model, tmp_path / "refused", **options)
     with pytest.raises(FoborError, match="with one it is always 1"):
         make(write_classes(tmp_path / "one", ["only"]), score="mcm")
-
-
-def test_calibrate_resets_only_the_threshold(own_bundle, task, cli):
-    before = Bundle.open(own_bundle)
-    assert "30 photos taken on site" in cli("calibrate", own_bundle, task / "known", "--accept", "0.7").stderr
-    assert Bundle.open(own_bundle).graph_id == before.graph_id
-    assert fobor.evaluate(own_bundle, task / "known", task / "other").accepted == pytest.approx(73, abs=5)

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fobor
-from bench.seeded import TINY_VIT, class_photo, seeded_model
-from fobor.export import lightening
+from bench.photos import class_photo
+from bench.seeded import TINY_VIT, seeded_model
+from fobor.export import token_merging
 from fobor.export.options import ExportOptions
 from fobor.export.plan import make_plan
 from fobor.runtime.photos.walk import Walk
@@ -21,25 +22,25 @@ def model(tmp_path_factory):
     return seeded_model(tmp_path_factory.mktemp("deep") / "model", TINY_VIT | {"grid": 8, "depth": 6}, 3, 8)
 
 
-def lightened(model, **options):
+def reduced(model, **options):
     opened = Model.open(model)
     plan = make_plan(opened, ExportOptions(**options))
     known = np.stack([opened.pixels(shot, plan.preprocessing.margin) for shot in opened.manifest.shots[::2]])
-    return lightening.lighten(plan, known).encoder
+    return token_merging.with_less_work(plan, known).encoder
 
 
 @pytest.mark.parametrize("options", [{"all_patches": True}, {"precision": "fp32"}, {"score": "gl-mcm"}], ids=str)
 def test_the_whole_model_is_kept_where_it_is_asked_for(model, options):
-    assert lightened(model, **options).options == Model.open(model).manifest.encoder.options
+    assert reduced(model, **options).options == Model.open(model).manifest.encoder.options
 
 
 def test_merging_is_the_default_only_where_it_is_free(model, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "fobor")
-    assert lightened(model, tta=True).options["merges"] == [(3, 42), (4, 26)]
-    monkeypatch.setattr(lightening, "FREE_CHANGE", 1e-9)
-    assert "merges" not in lightened(model).options
+    assert reduced(model, tta=True).options["merges"] == [(3, 42), (4, 26)]
+    monkeypatch.setattr(token_merging, "FREE_CHANGE", 1e-9)
+    assert "merges" not in reduced(model).options
     assert "Keeping all patches" in caplog.text
-    fast = lightened(model, fast=True)
+    fast = reduced(model, fast=True)
     assert (fast.reduced, fast.options["merges"]) == (48, [(3, 24)])
     assert "--fast leaves 48% of the work, and moves features by" in caplog.text
 
@@ -62,7 +63,7 @@ def test_merging_is_free_for_real_clip_on_real_photos(model):
     clip = choose_clip("ViT-B-16", "openai")()
     plan = replace(make_plan(Model.open(model), ExportOptions()), encoder=clip.spec, weights=clip.weights)
     with torch.no_grad():
-        light = lightening.lighten(plan, np.stack([clip.preprocessing.load(photo) for photo in photos]))
+        light = token_merging.with_less_work(plan, np.stack([clip.preprocessing.load(photo) for photo in photos]))
     assert light.encoder.options["merges"] == [(6, 160), (7, 128), (9, 80)]
 
 

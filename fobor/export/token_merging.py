@@ -1,17 +1,19 @@
-"""Less work a photo for CLIP's ViTs: patches are merged in the later blocks, and with --fast the input is smaller."""
+"""Less work a photo for CLIP's ViTs: token merging in the later blocks, and with --fast a reduced input."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fobor.export.known import mild_view
 from fobor.export.plan import Plan
 from fobor.network.backbones.vit import regrid
 from fobor.network.encoder import Encoder
+from fobor.network.merging import SHARPNESS
 from fobor.network.transformer import unit
 from fobor.progress import log
+from fobor.stages.augment import augment
 
 # Twelfths of the depth -> the share of the patches that is left from there on. Merging sooner or harder loses
 # what tells crowded photos apart.
@@ -25,15 +27,15 @@ MEASURED_PHOTOS = 16
 FREE_CHANGE = 0.04
 
 
-def lighten(plan: Plan, known: np.ndarray) -> Plan:
-    """The plan with its `lightening` done, unless that was to be free and is not on the `known` photos."""
-    if plan.lightening == "none":
+def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
+    """The plan with its `merging` done, unless that was to be free and is not on the `known` photos."""
+    if plan.merging == "none":
         return plan
-    fast = plan.lightening == "fast"
+    fast = plan.merging == "fast"
     light = _merged(_smaller(plan) if fast else plan)
     if (work := _tokens(light) / _tokens(plan)) == 1:
         return plan
-    photos = np.stack([mild_view(known[n % len(known)], "lighten", n // len(known)) for n in range(MEASURED_PHOTOS)])
+    photos = np.stack([augment(known[n % len(known)], "merging", n // len(known)) for n in range(MEASURED_PHOTOS)])
     whole = _pooled(plan, photos)
     # A shift common to all photos does no harm, since the head is fitted on the shifted features.
     change = float((_pooled(light, photos) - whole).var(0).sum() / whole.var(0).sum().clamp(min=1e-12))
@@ -53,7 +55,12 @@ def _merged(plan: Plan) -> Plan:
         block, groups = options["depth"] * twelfths // 12, max(FEWEST_GROUPS, round(share * patches))
         if groups < left and block < options["depth"] - 1:
             merges[block] = left = groups
-    return replace(plan, encoder=replace(plan.encoder, options={**options, "merges": list(merges.items())}))
+    return replace(
+        plan,
+        encoder=replace(
+            plan.encoder, options={**options, "merges": list(merges.items()), "merge_sharpness": SHARPNESS}
+        ),
+    )
 
 
 def _smaller(plan: Plan) -> Plan:
