@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from fobor.analysis.report import report_results as report_results
     from fobor.analysis.speed import bench as bench
     from fobor.demo import run_demo as run_demo
-    from fobor.export.calibration import calibrate as calibrate
     from fobor.export.exporting import export_bundle as export_bundle
     from fobor.runtime.batch.serving import serve_batch as serve_batch
     from fobor.runtime.detector import Detector as Detector
     from fobor.runtime.results import Result as Result
     from fobor.toolkit.training import train as train
+    from fobor.update.calibrating import calibrate as calibrate
+    from fobor.update.revisions import undo as undo
 
 __version__ = "0.1.0"
 
@@ -25,7 +26,8 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "train": ("toolkit.training", ("torch", "timm")),
     "export_bundle": ("export.exporting", ("torch", "onnxscript")),
-    "calibrate": ("export.calibration", ()),
+    "calibrate": ("update.calibrating", ()),
+    "undo": ("update.revisions", ()),
     "serve_batch": ("runtime.batch.serving", ()),
     "Detector": ("runtime.detector", ()),
     "Result": ("runtime.results", ()),

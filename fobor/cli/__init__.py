@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fobor import FoborError, __version__
-from fobor.cli import building, inspecting, serving
+from fobor.cli import building, inspecting, serving, updating
 
 
 class _Commands(click.Group):
@@ -59,7 +59,8 @@ for _command in (
     serving.serve_batch,
     inspecting.evaluate,
     inspecting.explain,
-    serving.calibrate,
+    updating.calibrate,
+    updating.undo,
     inspecting.bench,
     inspecting.info,
     building.demo,

@@ -1,4 +1,4 @@
-"""serve-batch and calibrate."""
+"""serve-batch."""
 
 import signal
 import threading
@@ -53,16 +53,3 @@ def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | 
         say(fobor.serve_batch(bundle, paths, output, stop=stop, **given(options)))
     if report:
         fobor.report_results(bundle, output, report)
-
-
-@click.command()
-@click.argument("bundle", type=PATH)
-@click.argument("known", type=PATH, nargs=-1, required=True)
-@click.option("--accept", type=float, help="The share of known photos that should pass. Default: the bundle's.")
-@click.option("--per-class", is_flag=True, help="Give a class its own threshold where it has photos enough.")
-@engine_options
-def calibrate(bundle: str, known: tuple[str, ...], **options: Any) -> None:
-    """Reset BUNDLE's threshold from new KNOWN photos."""
-    from fobor.export.calibration import describe
-
-    say("\n".join(describe(fobor.calibrate(bundle, known, **given(options)))))
