@@ -5,135 +5,62 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fobor.calib.metrics import auroc, fpr95
+from fobor.analysis.figures import Evaluation
+from fobor.analysis.report import check_report_path, report_evaluation
 from fobor.errors import check
 from fobor.progress import log, progress
 from fobor.runtime.detector import Detector
 from fobor.runtime.photos.walk import Walk, is_photo_name, locate, read_lines
 from fobor.runtime.results import Result
+from fobor.stages.photos import apart
 from fobor.storage import PathLike, as_paths
-
-
-@dataclass(frozen=True)
-class UnknownSet:
-    """Percentages. `false_accepts` is at the bundle's own threshold."""
-
-    photos: int
-    fpr95: float
-    auroc: float
-    false_accepts: float
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """`truth` is each known photo's class, or None where its folder does not say. Rates are percentages."""
-
-    known: list[Result]
-    truth: list[str | None]
-    unknown: dict[str, list[Result]]
-    errors: int
-    threshold: float
-
-    @property
-    def accepted(self) -> float:
-        return _passing(self.known)
-
-    @property
-    def accuracy(self) -> float | None:
-        right = [
-            result.label == truth for result, truth in zip(self.known, self.truth, strict=True) if truth is not None
-        ]
-        return 100 * float(np.mean(right)) if right else None
-
-    @property
-    def sets(self) -> dict[str, UnknownSet]:
-        known = _scores(self.known)
-        return {
-            name: UnknownSet(
-                len(results),
-                100 * fpr95(known, _scores(results)),
-                100 * auroc(known, _scores(results)),
-                _passing(results),
-            )
-            for name, results in self.unknown.items()
-        }
-
-    @property
-    def average(self) -> UnknownSet:
-        """Over the sets, each counting the same, as in the papers' tables."""
-        photos, *rates = zip(*(asdict(row).values() for row in self.sets.values()), strict=True)
-        return UnknownSet(sum(photos), *(float(np.mean(rate)) for rate in rates))
-
-    def as_dict(self) -> dict[str, Any]:
-        """The top-level `fpr95`, `auroc` and `false_accepts` are the averages."""
-        average = {name: value for name, value in asdict(self.average).items() if name != "photos"}
-        known = {"known_photos": len(self.known), "accuracy": self.accuracy, "accepted": self.accepted}
-        sets = {name: asdict(row) for name, row in self.sets.items()}
-        return {**average, **known, "threshold": self.threshold, "errors": self.errors, "unknown": sets}
-
-    def __str__(self) -> str:
-        rows = [*self.sets.items(), *([("average", self.average)] if len(self.unknown) > 1 else [])]
-        width = max(len(name) for name in ("unknown set", *self.unknown))
-        accuracy = "no class folders, so no accuracy" if self.accuracy is None else f"accuracy {self.accuracy:.1f}%"
-        return "\n".join(
-            [
-                f"{'unknown set':{width}}  photos   FPR95   AUROC  accepted",
-                *(
-                    f"{name:{width}}  {r.photos:6}  {r.fpr95:6.2f}  {r.auroc:6.2f}  {r.false_accepts:7.1f}%"
-                    for name, r in rows
-                ),
-                f"{len(self.known)} known photos: {accuracy}; {self.accepted:.1f}% accepted "
-                f"at the threshold {self.threshold:.6g}.",
-                *([f"{self.errors} photos could not be read, and are left out."] if self.errors else []),
-            ]
-        )
-
-
-def _scores(results: list[Result]) -> np.ndarray:
-    return np.array([result.score for result in results])
-
-
-def _passing(results: list[Result]) -> float:
-    return 100 * float(np.mean([result.verdict == "known" for result in results]))
 
 
 def evaluate(
     bundle: PathLike | Detector,
     known: PathLike,
-    unknown: PathLike | Iterable[PathLike] | Mapping[str, PathLike],
+    unknown: PathLike | Iterable[PathLike] | Mapping[str, PathLike] = (),
     *,
     root: PathLike | None = None,
+    min_accept: float | None = None,
+    max_false_accept: float | None = None,
     report: PathLike | None = None,
     **loading: Any,
 ) -> Evaluation:
     """Each set is a folder, or an image list with lines of "path label", whose paths may be relative to `root`.
 
-    `report` names an HTML page to write. The other keywords are `Detector.load`'s.
+    `report` names an HTML page to write. The result's `shortfalls` say where the bundle misses `min_accept` or
+    `max_false_accept`. The other keywords are `Detector.load`'s.
     """
-    from fobor.analysis.report import check_report_path, report_evaluation
-
+    sources = _named(unknown)
+    for name, share in (("min-accept", min_accept), ("max-false-accept", max_false_accept)):
+        check(share is None or 0 <= share <= 1, f"{name} is {share}. Use a share from 0 to 1, such as 0.05 or 0.9.")
+    check(bool(sources) or max_false_accept is None, "--max-false-accept needs unknown photos. Pass --unknown DIR.")
+    check(not (loading and isinstance(bundle, Detector)), f"pass {', '.join(loading)} to Detector.load instead.")
+    check(
+        root is None or any(map(_is_list, [known, *sources.values()])),
+        "--root is where an image list's paths start, and no set is an image list. Leave it out.",
+    )
     check_report_path(report)
     listed = _list(known, root)
-    unknown_paths = {name: list(_list(source, root)) for name, source in _named(unknown).items()}
+    paths, unknown_paths = list(listed), {}
+    for name, source in sources.items():
+        paths, unknown_paths[name] = apart(paths, list(_list(source, root)))
     with ExitStack() as stack:
         detector = (
             bundle
             if isinstance(bundle, Detector)
             else stack.enter_context(Detector.load(bundle, throughput=True, **loading))
         )
-        results = _score(detector, str(known), list(listed))
-        sets = {name: _score(detector, name, paths) for name, paths in unknown_paths.items()}
+        results = _score(detector, str(known), paths)
+        sets = {name: _score(detector, name, others) for name, others in unknown_paths.items()}
         truth = _truths([listed[result.path or ""] for result in results], detector.classes)
-        asked = len(listed) + sum(map(len, unknown_paths.values()))
-        evaluation = Evaluation(
-            results, truth, sets, asked - len(results) - sum(map(len, sets.values())), detector.threshold
-        )
+        asked = len(paths) + sum(map(len, unknown_paths.values()))
+        errors = asked - len(results) - sum(map(len, sets.values()))
+        evaluation = Evaluation(results, truth, sets, errors, detector.threshold, min_accept, max_false_accept)
         if report:
             report_evaluation(evaluation, detector.bundle, report)
     return evaluation
@@ -150,16 +77,19 @@ def _named(unknown: PathLike | Iterable[PathLike] | Mapping[str, PathLike]) -> M
         pairs.append(
             (name, path) if equals and not whole.exists() else (whole.name if whole.is_dir() else whole.stem, source)
         )
-    check(bool(pairs), "eval needs unknown photos. Pass --unknown DIR.")
     names = [name for name, _ in pairs]
     return {name if names.count(name) == 1 else path: path for name, path in pairs}
+
+
+def _is_list(source: PathLike) -> bool:
+    return os.path.isfile(source) and not is_photo_name(os.fspath(source))
 
 
 def _list(source: PathLike, root: PathLike | None) -> dict[str, tuple[str, ...] | int]:
     """Each photo, with what may name its class: the folders that it lies in, or an image list's class number."""
     source = os.fspath(source)
     listed: dict[str, tuple[str, ...] | int] = {}
-    if os.path.isfile(source) and not is_photo_name(source):
+    if _is_list(source):
         for line in read_lines(source):
             row = re.fullmatch(r"(.+?)(?:[\s,;]+(-?\d+))?", line)
             assert row

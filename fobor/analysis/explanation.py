@@ -5,17 +5,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from fobor.analysis import pictures
-from fobor.errors import FoborError, check, require
+from fobor.errors import check, require
 from fobor.runtime.bundle import EXPLAINED, SERVED, Bundle
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.photos.decode import Source
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.preprocessing import Preprocessing
-from fobor.runtime.photos.worker import Failure
 from fobor.runtime.results import DecisionRule, Result
 from fobor.storage import PathLike
 
@@ -51,16 +46,6 @@ class Explanation:
         )
 
 
-def load_one(preprocessing: Preprocessing, photo: Source) -> np.ndarray:
-    with DecodePool(1) as pool:
-        pixels = next(pool.map(preprocessing.load, [photo]))
-    if isinstance(pixels, Failure):
-        raise FoborError(
-            f"{photo if isinstance(photo, str | os.PathLike) else 'the photo'} can't be read: {pixels.cause}"
-        )
-    return pixels
-
-
 def explain(
     source: PathLike, photo: Source, *, output: PathLike | None = None, label: str | None = None
 ) -> "Explanation | TrainingView":
@@ -74,7 +59,7 @@ def explain(
     check(label is None, "--label is for a model. A bundle finds the class itself.")
     bundle = Bundle.open(source)
     manifest = bundle.manifest
-    pixels = load_one(manifest.preprocessing, photo)
+    pixels = pictures.load_one(manifest.preprocessing, photo)
     mapped = "patches" in manifest.encoder.get("outputs", ())
     graph = Graph.of(bundle, SERVED + (EXPLAINED if mapped else EXPLAINED[:1]))
     outputs = open_engines(graph, "cpu", "auto", EngineOptions())[0].run([pixels])

@@ -51,6 +51,8 @@ def info(
             "classes": list(manifest.classes),
             **{name: getattr(manifest, name) for name in names},
             **{name: getattr(calibration, name) for name in ("accept", "threshold")},
+            "can_be_taught": opened.has_support,
+            "changes": list(manifest.changes),
             "megabytes": round(opened.size / 1e6, 1),
         }
         if check:

@@ -1,12 +1,17 @@
-"""The pictures of `fobor explain`: patch values laid over a photo, side by side."""
+"""The pictures of `fobor explain`: a photo, and patch values laid over it, side by side."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from fobor.errors import check
+from fobor.errors import FoborError, check
+from fobor.runtime.photos.decode import Source
+from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.photos.preprocessing import Preprocessing
+from fobor.runtime.photos.worker import Failure
 from fobor.storage import PathLike, check_own_file, replacing
 
 SIDE, GAP, CAPTION = 336, 8, 26
@@ -19,6 +24,16 @@ def check_picture_path(path: PathLike | None) -> None:
     if path:
         check(Path(path).suffix.lower() == ".png", f"{path} must end in .png.")
         check_own_file(Path(path), MARK)
+
+
+def load_one(preprocessing: Preprocessing, photo: Source) -> np.ndarray:
+    with DecodePool(1) as pool:
+        pixels = next(pool.map(preprocessing.load, [photo]))
+    if isinstance(pixels, Failure):
+        raise FoborError(
+            f"{photo if isinstance(photo, str | os.PathLike) else 'the photo'} can't be read: {pixels.cause}"
+        )
+    return pixels
 
 
 def enlarged(pixels: np.ndarray) -> Image.Image:

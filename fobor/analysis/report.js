@@ -32,7 +32,7 @@ const table = (id, head, rows) => make("div", { class: "scroll" }, make("table",
 function control() {
   const slider = make("input", { type: "range", id: "accept", min: 0, max: data.accepts.length - 1, value: data.own });
   slider.addEventListener("input", () => updates.forEach((update) => update(Number(slider.value))));
-  const asked = (stop) => `--accept ${data.accepts[stop]}${stop === data.own ? " (this bundle)" : ""}`;
+  const asked = (stop) => `--accept ${data.accepts[stop]}${stop === data.own ? ` (${data.ownName})` : ""}`;
   return make("div", { id: "control" },
     make("label", { for: "accept" }, liveText("b", asked), liveText("span", (stop) => `: threshold ${number(data.thresholds[stop])}`)),
     slider,
@@ -109,7 +109,9 @@ function gallery({ title, total, photos }) {
 document.title = data.title;
 document.body.append(make("main", {},
   make("h1", {}, data.title), make("p", { class: "quiet" }, data.about),
-  make("div", { class: "row" }, Object.entries(data.figures).map(([name, value]) => make("div", { class: "figure" }, make("b", {}, value), name))),
+  make("div", { id: "headlines" }, data.headlines.map((line) => make("p", {}, line))),
+  make("div", { class: "row", id: "figures" }, Object.entries(data.figures).map(([name, value]) => make("div", { class: "figure" }, make("b", {}, value), name))),
+  make("p", { class: "quiet" }, data.note),
   control(),
   make("div", { class: "row" }, histogram(), data.curves && roc()),
   make("div", { class: "row" }, classes(), data.confusion && confusion(data.confusion)),

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fobor.analysis.figures import EXPLANATION, Evaluation
 from fobor.calib.threshold import fit_threshold
 from fobor.errors import check
 from fobor.runtime.batch.result_file import read_rows
@@ -22,9 +23,6 @@ from fobor.runtime.photos.worker import Failure
 from fobor.runtime.results import Result
 from fobor.storage import PathLike, check_own_file, replacing
 
-if TYPE_CHECKING:
-    from fobor.analysis.evaluation import Evaluation
-
 MARK = b'<meta name="generator" content="fobor">'
 ACCEPTS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)
 BINS, CURVE_POINTS, PHOTOS_A_GALLERY, MOST_IN_MATRIX, MOST_ERRORS = 48, 200, 24, 30, 50
@@ -34,6 +32,7 @@ class _Photo(NamedTuple):
     path: str
     label: str
     score: float
+    passes: bool
     truth: str | None = None
 
 
@@ -43,9 +42,10 @@ def check_report_path(path: PathLike | None) -> None:
         check_own_file(Path(path), MARK)
 
 
-def report_evaluation(evaluation: "Evaluation", bundle: Bundle, path: PathLike) -> None:
+def report_evaluation(evaluation: Evaluation, bundle: Bundle, path: PathLike) -> None:
     def photos(results: list[Result], truths: Iterable[str | None]) -> list[_Photo]:
-        return [_Photo(r.path or "", r.label or "", r.score or 0, t) for r, t in zip(results, truths, strict=False)]
+        pairs = zip(results, truths, strict=False)
+        return [_Photo(r.path or "", r.label or "", r.score or 0, r.verdict == "known", t) for r, t in pairs]
 
     known = photos(evaluation.known, evaluation.truth)
     unknown = {
@@ -54,17 +54,23 @@ def report_evaluation(evaluation: "Evaluation", bundle: Bundle, path: PathLike) 
     page = _Page(bundle, {"known": known, **unknown})
     strangers = [photo for group in unknown.values() for photo in group]
     mistakes = {
-        "Unknown photos that were accepted": sorted(filter(page.passes, strangers), key=lambda photo: -photo.score),
-        "Known photos that were turned away": sorted((p for p in known if not page.passes(p)), key=lambda p: p.score),
+        "Unknown photos that were accepted": sorted((p for p in strangers if p.passes), key=lambda p: -p.score),
+        "Known photos that were turned away": sorted((p for p in known if not p.passes), key=lambda p: p.score),
         "Known photos given the wrong class": [photo for photo in known if photo.truth not in (None, photo.label)],
     }
-    figures = {
-        "FPR95": f"{evaluation.average.fpr95:.1f}%",
-        "AUROC": f"{evaluation.average.auroc:.1f}",
-        **({} if evaluation.accuracy is None else {"accuracy": f"{evaluation.accuracy:.1f}%"}),
-    }
-    curves = {name: _curve(known, group) for name, group in unknown.items()}
-    page.write(path, "Evaluation", known, mistakes, figures=figures, curves=curves, confusion=_confusion(known))
+    average = evaluation.average
+    figures = {"FPR95": f"{average.fpr95:.1f}%", "AUROC": f"{average.auroc:.1f}"} if average else {}
+    page.write(
+        path,
+        "Evaluation",
+        known,
+        mistakes,
+        headlines=evaluation.headlines,
+        figures=figures,
+        note=EXPLANATION if average else "",
+        curves={name: _curve(known, group) for name, group in unknown.items()} or None,
+        confusion=_confusion(known),
+    )
 
 
 def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
@@ -74,15 +80,17 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     errors: list[list[str]] = []
     for row in read_rows(Path(results)):
         verdicts[row["verdict"]] += 1
-        if row["verdict"] != "error":
-            photos.append(_Photo(row["path"], row["label"], row["score"]))
-        elif len(errors) < MOST_ERRORS:
+        if row["verdict"] != "error" and row["score"] is not None:
+            photos.append(_Photo(row["path"], row["label"] or "", row["score"], row["verdict"] == "known"))
+        elif row["verdict"] == "error" and len(errors) < MOST_ERRORS:
             errors.append([_readable(row["path"]), row["error"]])
     page = _Page(Bundle.open(bundle), {"photos": photos})
-    furthest = {"Least like any class": sorted((p for p in photos if not page.passes(p)), key=lambda p: p.score)}
-    page.write(
-        path, "Results", photos, furthest, figures={name: f"{n:,}" for name, n in verdicts.items()}, errors=errors
-    )
+    furthest = {"Least like any class": sorted((p for p in photos if not p.passes), key=lambda p: p.score)}
+    figures, note = {name: f"{n:,}" for name, n in verdicts.items()}, ""
+    if not verdicts["review"] and any(photo.passes != (page.clearance(photo) >= 0) for photo in photos):
+        note = "These verdicts are the result file's. The bundle's threshold has changed since, or they were corrected."
+        page.follow(photos)
+    page.write(path, "Results", photos, furthest, headlines=[], figures=figures, note=note, errors=errors)
 
 
 class _Page:
@@ -96,13 +104,16 @@ class _Page:
         self.thresholds = np.array(
             [fit_threshold(known, accept, self.calibration.photos).value for accept in self.accepts]
         )
-        self.thresholds[self.own] = self.calibration.threshold
+        self.thresholds[self.own], self.own_name = self.calibration.threshold, "this bundle"
 
     def clearance(self, photo: _Photo) -> float:
         return photo.score - self.calibration.class_thresholds.get(photo.label, self.calibration.threshold)
 
-    def passes(self, photo: _Photo) -> bool:
-        return self.clearance(photo) >= 0
+    def follow(self, photos: list[_Photo]) -> None:
+        """Draw the page's own threshold where it accepts as many of these photos as were accepted."""
+        scores, rejected = np.sort([photo.score for photo in photos]), sum(not photo.passes for photo in photos)
+        self.thresholds[self.own] = scores[max(0, rejected - 1) : rejected + 1].mean()
+        self.own_name = "these results"
 
     def write(
         self, path: PathLike, title: str, by_class: list[_Photo], galleries: dict[str, list[_Photo]], **parts: Any
@@ -119,6 +130,7 @@ class _Page:
             "about": f"{manifest.backbone}, {manifest.method}, {manifest.score} score, {manifest.precision}",
             "accepts": self.accepts,
             "own": self.own,
+            "ownName": self.own_name,
             "thresholds": self.thresholds.tolist(),
             "edges": edges.tolist(),
             "groups": [
@@ -142,7 +154,7 @@ class _Page:
 
     def _tally(self, photos: Sequence[_Photo]) -> dict[str, Any]:
         passing = len(photos) - np.searchsorted(np.sort([photo.score for photo in photos]), self.thresholds)
-        passing[self.own] = sum(map(self.passes, photos))
+        passing[self.own] = sum(photo.passes for photo in photos)
         return {"photos": len(photos), "passing": passing.tolist()}
 
     def _classes(self, photos: list[_Photo]) -> list[dict[str, Any]]:
@@ -169,7 +181,6 @@ class _Page:
                 photo._asdict()
                 | {
                     "path": _readable(photo.path),
-                    "passes": self.passes(photo),
                     "jpeg": "" if isinstance(jpeg, Failure) else base64.b64encode(jpeg).decode(),
                 }
                 for photo, jpeg in zip(shown, previews, strict=True)

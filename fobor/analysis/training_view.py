@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from fobor.analysis import pictures
-from fobor.analysis.explanation import load_one
 from fobor.errors import check, choose
 from fobor.runtime.photos.decode import Source
 from fobor.storage import PathLike
@@ -46,26 +45,31 @@ class TrainingView:
 
 def view_training(source: PathLike, photo: Source, label: str | None, output: PathLike | None) -> TrainingView:
     model = Model.open(source)
-    known, texts = model.manifest, model.texts()
+    manifest, texts = model.manifest, model.texts()
     check("text" in texts, "a classifier has no prompts to explain. Explain its bundle.")
     folder = Path(os.path.abspath(photo)).parent.name if isinstance(photo, str | os.PathLike) else None
-    check(bool(label) or folder in known.classes, "the photo's folder is not named after a class. Pass --label CLASS.")
-    index = choose({name: index for index, name in enumerate(known.classes)}, label or folder or "", "class")
-    pixels, settings = load_one(replace(known.preprocessing, margin=0), photo), Settings().changed(known.settings)
+    check(
+        bool(label) or folder in manifest.classes, "the photo's folder is not named after a class. Pass --label CLASS."
+    )
+    index = choose({name: index for index, name in enumerate(manifest.classes)}, label or folder or "", "class")
+    pixels, settings = (
+        pictures.load_one(replace(manifest.preprocessing, margin=0), photo),
+        Settings().changed(manifest.settings),
+    )
 
-    features = ViewEncoder(known.encoder, model.weights(), torch.device("cpu"))([pixels])
-    fixed = Texts(texts["frozen"], texts.get("background"), known.logit_scale)
+    features = ViewEncoder(manifest.encoder, model.weights(), torch.device("cpu"))([pixels])
+    fixed = Texts(texts["frozen"], texts.get("background"), manifest.logit_scale)
     batch = fixed.batch(features, torch.tensor([index]), texts["text"])
-    background = METHODS[known.method].background(batch, settings)[0].numpy()
+    background = METHODS[manifest.method].background(batch, settings)[0].numpy()
     weights = losses.abs_weights(batch, settings.eta)[0].numpy()
     rivals, patches = losses.confusable_patches(batch, settings.blend, settings.n_class, settings.n_patch)
     confusable = {
-        known.classes[rival]: chosen for rival, chosen in zip(rivals[0].tolist(), patches[0].T.tolist(), strict=True)
+        manifest.classes[rival]: chosen for rival, chosen in zip(rivals[0].tolist(), patches[0].T.tolist(), strict=True)
     }
     if output:
         seen = pictures.enlarged(pixels)
         panels = {
-            known.classes[index]: seen,
+            manifest.classes[index]: seen,
             "foreground (background dimmed)": pictures.spotlight(seen, ~background),
             "ABS weights on the background": pictures.heat(seen, np.where(background, weights, weights.min())),
         }
@@ -73,5 +77,5 @@ def view_training(source: PathLike, photo: Source, label: str | None, output: Pa
             panels[f'confusable with "{name}"'] = pictures.spotlight(seen, np.isin(np.arange(len(weights)), chosen))
         pictures.save_panels(panels, output)
     return TrainingView(
-        known.classes[index], float(batch.confidence), background.tolist(), weights.tolist(), confusable
+        manifest.classes[index], float(batch.confidence), background.tolist(), weights.tolist(), confusable
     )

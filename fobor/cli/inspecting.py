@@ -7,6 +7,9 @@ import click
 import fobor
 from fobor.cli.options import PATH, engine_options, given
 
+# 1 and 2 stand for mistakes.
+SHORTFALL_STATUS = 3
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -21,24 +24,23 @@ def _print_json(value: object) -> None:
 @click.argument("bundle", type=PATH)
 @click.option("--known", type=PATH, required=True, help="Class folders of known photos, or an image list.")
 @click.option(
-    "--unknown",
-    type=PATH,
-    required=True,
-    multiple=True,
-    metavar="[NAME=]PATH",
-    help="A folder or image list. Repeatable.",
+    "--unknown", type=PATH, multiple=True, metavar="[NAME=]PATH", help="Unknown photos: a folder or list. Repeatable."
 )
+@click.option("--min-accept", type=float, metavar="SHARE", help="Exit with status 3 if fewer known photos pass.")
+@click.option("--max-false-accept", type=float, metavar="SHARE", help="Exit with status 3 if more unknown ones pass.")
 @click.option("--root", type=PATH, help="The folder that the image lists' paths start from.")
 @click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page to look at.")
 @json_option
 @engine_options
 def evaluate(bundle: str, as_json: bool, **options: Any) -> None:
-    """Measure FPR95, AUROC, accuracy and the rates at BUNDLE's threshold."""
+    """Count the known and the unknown photos that BUNDLE would pass."""
     evaluation = fobor.evaluate(bundle, **given(options))
     if as_json:
         _print_json(evaluation.as_dict())
     else:
         click.echo(evaluation)
+    if evaluation.shortfalls:
+        raise click.exceptions.Exit(SHORTFALL_STATUS)
 
 
 @click.command()
@@ -98,7 +100,7 @@ def _print_info(found: dict[str, Any]) -> None:
             + (f"not usable: {row['obstacle']}" if row["obstacle"] else "usable")
         )
     for name, value in found.get("bundle", {}).items():
-        if value is not None:
+        if value not in (None, []):
             click.echo(f"{name.replace('_', ' ')}: {', '.join(value) if isinstance(value, list) else value}")
     for check in found.get("checks", ()):
         click.echo(check)

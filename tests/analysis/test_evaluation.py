@@ -20,8 +20,36 @@ def test_the_figures_follow_from_the_rows(bundle, detector, task, cli):
     assert figures["accuracy"] == pytest.approx(100 * np.mean([f"/{result.label}/" in result.path for result in known]))
     assert figures["accepted"] == pytest.approx(100 * np.mean([result.verdict == "known" for result in known]))
     assert [
-        line.split()[0] for line in cli("eval", bundle, "--known", task / "known", *sets).stdout.splitlines()[1:4]
+        line.split()[0] for line in cli("eval", bundle, "--known", task / "known", *sets).stdout.splitlines()[6:9]
     ] == ["all", "10", "average"]
+
+
+def test_it_leads_with_counts_at_the_threshold_and_can_gate_a_release(detector, task):
+    evaluation = fobor.evaluate(detector, task / "known", task / "other", min_accept=0.5, max_false_accept=0.9)
+    known, unknown = (
+        sum(r.verdict == "known" for r in side) for side in (evaluation.known, evaluation.unknown["other"])
+    )
+    lines = str(evaluation).splitlines()
+    assert lines[0].startswith(f"{known} of 30 known photos would pass ({known / 30:.0%}; 90% interval ")
+    assert lines[1].startswith(f"{unknown} of 18 unknown photos would pass")
+    assert evaluation.shortfalls == []
+    swapped = fobor.evaluate(detector, task / "other", task / "known", min_accept=0.5, max_false_accept=0.1)
+    assert ["--min-accept" in swapped.shortfalls[0], "--max-false-accept" in swapped.shortfalls[1]] == [True, True]
+
+
+def test_known_photos_alone_will_do(bundle, task, cli, tmp_path):
+    ran = cli("eval", bundle, "--known", task / "known", "--report", tmp_path / "page.html", "--min-accept", 0.5)
+    assert (ran.exit_code, "of 30 known photos would pass" in ran.stdout, "AUROC" in ran.stdout) == (0, True, False)
+    ran = cli("eval", bundle, "--known", task / "other", "--min-accept", 0.9, "--json")
+    assert (ran.exit_code, json.loads(ran.stdout)["auroc"]) == (3, None)
+
+
+def test_a_photo_counts_on_one_side_only(detector, task, caplog):
+    inside = fobor.evaluate(detector, task / "known", task)
+    assert (len(inside.known), len(inside.unknown[task.name])) == (30, 24 + 18)
+    assert "30 photos were named as both known and unknown, and count only as known" in caplog.text
+    outside = fobor.evaluate(detector, task, task / "other")
+    assert (len(outside.known), len(outside.unknown["other"])) == (24 + 30, 18)
 
 
 def test_image_lists_equal_folders(detector, task, tmp_path):

@@ -39,6 +39,7 @@ def test_an_evaluation_and_its_slider(detector, task, show, tmp_path):
     page = show(tmp_path / "report.html")
     figures = page.locator("#control .figure b")
     assert figures.all_inner_texts() == [f"{evaluation.accepted:.1f}%", f"{evaluation.average.false_accepts:.1f}%"]
+    assert page.locator("#headlines p").all_inner_texts() == evaluation.headlines
     assert HOSTILE in page.inner_text("#control")
     assert [page.locator(part).count() for part in ("#classes tr", "#confusion tr", "#roc polyline")] == [4, 4, 1]
     assert page.evaluate(
@@ -78,3 +79,13 @@ def test_it_stays_small_for_100_000_rows(bundle, detector, task, show, tmp_path)
     fobor.report_results(bundle, tmp_path / "rows.csv", tmp_path / "report.html")
     assert (tmp_path / "report.html").stat().st_size < 600_000
     assert "100,000" in show(tmp_path / "report.html").inner_text("#control")
+
+
+def test_its_header_and_chart_agree_after_the_threshold_has_changed(own_bundle, task, show, tmp_path):
+    summary = fobor.serve_batch(own_bundle, task / "known", tmp_path / "rows.csv")
+    fobor.calibrate(own_bundle, accept=0.5)
+    fobor.report_results(own_bundle, tmp_path / "rows.csv", tmp_path / "report.html")
+    page = show(tmp_path / "report.html")
+    assert page.inner_text("#control .figure b") == f"{100 * summary.verdicts['known'] / 30:.1f}%"
+    assert f"{summary.verdicts['known']}\nknown" in page.inner_text("#figures")
+    assert "(these results)" in page.inner_text("#control label")
