@@ -25,7 +25,7 @@ import fobor
 from bench import peers
 from bench.seeded import seeded_model
 from bench.timing import FOBOR, Cost, Loop, command, race
-from fobor.export import lightening
+from fobor.export import token_merging
 from fobor.runtime.batch.scoring import score_rows
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.photos.walk import Walk
@@ -85,7 +85,7 @@ class Suite:
     def variant(self, model: Path, **options: Any) -> Loop:
         """It merges patches if the task's own bundle does, so that only the thing asked about differs."""
         merges = "merges" in Bundle.open(self.bundle).manifest.encoder["options"]
-        with patch.object(lightening, "FREE_CHANGE", math.inf if merges else 0):
+        with patch.object(token_merging, "FREE_CHANGE", math.inf if merges else 0):
             bundle = fobor.export_bundle(model, tempfile.mkdtemp(dir=self.scratch), target="cpu", **options)
         return serving(bundle.folder)
 

@@ -12,7 +12,8 @@ import numpy as np
 from bench.study.episodes import WITHOUT_FOBOR, Episode, Training
 from bench.study.features import Features, Task
 from bench.study.relevances import RELEVANCES
-from fobor.network.scores.fused import TERMS
+from bench.verdicts import OPEN_SET
+from fobor.head.scores import SCORES
 
 Measure = Callable[[Episode], dict[str, float]]
 Table = Iterator[tuple[str, Measure]]
@@ -50,9 +51,25 @@ def shapes_table() -> Table:
     yield "2 classes", reshaped(scored(AUTO), classes=2)
 
 
+def drawn(measure: Measure, **shape: object) -> Measure:
+    """Each seed draws another 3 to 8 classes."""
+    return lambda episode: measure(replace(episode, classes=3 + episode.seed % 6, **shape))
+
+
+def draws_table() -> Table:
+    yield "3 to 8 classes", drawn(scored(AUTO))
+
+
 def one_class_table() -> Table:
     """Each seed draws another class."""
     yield "1 class", reshaped(scored(AUTO), classes=1)
+
+
+def misfiled_table() -> Table:
+    """With plain prompts, so that many draws are quick."""
+    for shots in (16, 8):
+        yield f"{shots} a class", drawn(scored(ZERO_SHOT), shots=shots)
+        yield "and 2 misfiled unknowns", drawn(scored(ZERO_SHOT), shots=shots, misfiled=2)
 
 
 def terms_table() -> Table:
@@ -65,9 +82,8 @@ def terms_table() -> Table:
     ):
         yield (
             f"without {' and '.join(dropped)}",
-            scored(AUTO, terms=tuple(term for term in TERMS if term not in dropped)),
+            scored(AUTO, terms=tuple(term for term in SCORES["fused"].terms if term not in dropped)),
         )
-    yield "without mild views", scored(AUTO, views=False)
     yield "with ReAct at 95", scored(AUTO, react=95)
 
 
@@ -101,6 +117,8 @@ TABLES = {
     "main": main_table,
     "paper": paper_table,
     "shapes": shapes_table,
+    "draws": draws_table,
+    "misfiled": misfiled_table,
     "one-class": one_class_table,
     "terms": terms_table,
     "fobor": fobor_table,
@@ -111,8 +129,9 @@ TABLES = {
 
 def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) -> None:
     names = " | ".join(task.folder.name for task in tasks)
-    print(f"| | {names} | mean | AUROC's deviation over seeds | accepted (lowest task) | far FPR95 |")
-    print("|---" * (len(tasks) + 5) + "|")
+    rates = "known pass (lowest task) | unknown pass | waste"
+    print(f"| | {names} | mean | AUROC's deviation over seeds | {rates} | far FPR95 |")
+    print("|---" * (len(tasks) + 7) + "|")
     for name, measure in rows:
         runs = np.array(
             [[list(measure(Episode(features, task, seed)).values()) for task in tasks] for seed in range(seeds)]
@@ -120,18 +139,25 @@ def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) 
         by_task = runs.mean(0)
         cells = [" / ".join(f"{value:.1f}" for value in row[:3]) for row in (*by_task, by_task.mean(0))]
         spread = f"{runs[..., 1].mean(1).std(ddof=1):.1f}" if seeds > 1 else ""
-        accepted = "" if np.isnan(by_task[0, 3]) else f"{by_task[:, 3].mean():.1f} ({by_task[:, 3].min():.1f})"
-        far = ", ".join(f"{value:.1f}" for value in by_task[:, 4] if not np.isnan(value))
-        print("|", " | ".join([name, *cells, spread, accepted, far]), "|", flush=True)
+        known, unknown, waste = by_task[:, 3:6].T
+        passing = [f"{known.mean():.1f} ({known.min():.1f})", f"{unknown.mean():.1f}", f"{waste.mean():.1f}"]
+        far = ", ".join(f"{value:.1f}" for value in by_task[:, 6] if not np.isnan(value))
+        print(
+            "|",
+            " | ".join([name, *cells, spread, *([""] * 3 if np.isnan(known[0]) else passing), far]),
+            "|",
+            flush=True,
+        )
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.argument("tables", type=click.Choice(list(TABLES)), nargs=-1, required=True)
 @click.option("--seeds", default=3, show_default=True)
-def main(folder: Path, tables: tuple[str, ...], seeds: int) -> None:
+@click.option("--tasks", "names", default=",".join(OPEN_SET), show_default=True)
+def main(folder: Path, tables: tuple[str, ...], seeds: int, names: str) -> None:
     logging.basicConfig(format="%(message)s")
-    features, tasks = Features(), [Task(path.parent.resolve()) for path in sorted(folder.glob("*/train"))]
+    features, tasks = Features(), [Task((folder / name).resolve()) for name in names.split(",")]
     for table in tables:
         print(f"\n{table}: near FPR95 / AUROC / accuracy\n")
         print_table(TABLES[table](), tasks, features, seeds)

@@ -1,4 +1,4 @@
-"""One draw of a task, put through the product's own tuning, fitting and threshold."""
+"""One draw of a task, put through the product's own tuning and its `fit`."""
 
 import random
 from collections.abc import Mapping
@@ -14,25 +14,29 @@ from torch import Tensor
 from bench.study.features import Features, Task, class_of
 from bench.study.relevances import relevances
 from fobor import cache
-from fobor.calib.folds import find_bursts
+from fobor.calib.calibration import Goal
+from fobor.calib.fit import Fit, fit, scored_by
 from fobor.calib.metrics import auroc, fpr95
-from fobor.calib.threshold import fit_threshold
-from fobor.export.fitting import HeadFitter
-from fobor.export.known import Rows, view_counts
+from fobor.calib.support import Role, Row
 from fobor.export.options import ExportOptions
-from fobor.export.recording import Recording
-from fobor.network.scores.base import HeadSpec
-from fobor.network.transformer import unit
+from fobor.export.plan import model_tensors, unfitted_head
+from fobor.export.sources import Sources, row_of
+from fobor.head.forward import Head
+from fobor.head.spec import HeadSpec
 from fobor.network.weights import save_weights
-from fobor.runtime.photos.jobs import thumbnail
 from fobor.storage import digest
+from fobor.toolkit.features import OUTPUTS, PLAIN
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Shot
-from fobor.toolkit.prompts import Prompts, words_of
+from fobor.toolkit.naming import words_of
+from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
+from fobor.toolkit.settings import Settings
 from fobor.toolkit.shots import with_folds
 from fobor.toolkit.training import fixed_texts, tuned_texts
 from fobor.toolkit.tuning import Texts, Tuner
+
+FIGURES = ("fpr95", "auroc", "accuracy", "known pass", "unknown pass", "waste", "far")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,10 @@ WITHOUT_FOBOR = {"abs": False, "cfr": False}
 
 @dataclass(frozen=True)
 class Episode:
-    """`classes` of the task's with `shots` photos each, drawn by `seed`. `numbered` hides the classes' names."""
+    """`classes` of the task's with `shots` photos each, drawn by `seed`. `numbered` hides the classes' names.
+
+    Some of the near unknowns can be taken out of the test: `misfiled` into the classes, and `examples` to learn from.
+    """
 
     features: Features
     task: Task
@@ -56,6 +63,8 @@ class Episode:
     classes: int | None = None
     shots: int = 16
     numbered: bool = False
+    misfiled: int = 0
+    examples: int = 0
 
     @cached_property
     def names(self) -> list[str]:
@@ -63,107 +72,122 @@ class Episode:
         return sorted(random.Random(self.seed).sample(every, min(len(every), self.classes or len(every))))
 
     @cached_property
+    def taken(self) -> list[str]:
+        return random.Random(self.seed).sample(self.task.photos("test/near"), self.misfiled + self.examples)
+
+    @cached_property
     def known(self) -> list[Shot]:
-        """A shot's key is its file."""
+        """A shot's name is its file."""
         by_class = [[photo for photo in self.task.photos("train") if class_of(photo) == name] for name in self.names]
         drawn = [
             (photo, label)
             for label, photos in enumerate(by_class)
-            for photo in sorted(random.Random(self.seed).sample(photos, self.shots))
+            for photo in random.Random(self.seed).sample(photos, min(self.shots, len(photos)))
         ]
-        thumbnails = np.stack([thumbnail(self.features.clip.preprocessing.load(photo)) for photo, _ in drawn])
-        groups = find_bursts(thumbnails, np.array([label for _, label in drawn]))
-        return with_folds(
-            [Shot(photo, photo, label, int(group)) for (photo, label), group in zip(drawn, groups, strict=True)]
-        )
+        drawn += [(photo, number % len(self.names)) for number, photo in enumerate(self.taken[: self.misfiled])]
+        return sorted((Shot(self.features.key(photo), photo, label) for photo, label in drawn), key=lambda s: s.key)
 
     @cached_property
     def tests(self) -> dict[str, list[str]]:
         known = [photo for photo in self.task.photos("test/known") if class_of(photo) in self.names]
-        return {"known": known, "near": self.task.photos("test/near"), "far": self.task.photos("test/far")}
+        near = [photo for photo in self.task.photos("test/near") if photo not in self.taken]
+        return {"known": known, "near": near, "far": self.task.photos("test/far")}
+
+    @property
+    def tested(self) -> list[Row]:
+        return [Row(self.features.key(photo), photo) for photos in self.tests.values() for photo in photos]
+
+    def settings(self, training: Training) -> Settings:
+        method = METHODS[training.method]
+        return settings_for(method, training.recipe, len(self.names), len(self.known), training.changes)
+
+    def folded(self, training: Training) -> list[Shot]:
+        layers = self.features.store([(shot.key, PLAIN) for shot in self.known])["layers"]
+        return with_folds(self.known, layers, self.settings(training).folds)
 
     def texts(self, training: Training) -> dict[str, Tensor]:
         """The model's text features. They are cached by all that they depend on."""
-        method, clip = METHODS[training.method], self.features.clip
+        method, clip, settings = METHODS[training.method], self.features.clip, self.settings(training)
         words = [str(label) if self.numbered else words_of(name) for label, name in enumerate(self.names)]
-        settings = settings_for(method, training.recipe, len(words), len(self.known), training.changes)
-        key = digest(words, self.known, training.method, settings, self.seed)[:32]
-        path = cache.section("study") / f"{key}.{training.relevance}.texts"
+        tunes = bool(method.class_loss) and len(words) > 1
+        shots = self.folded(training) if tunes else []
+        job = ([(shot.key, shot.label, shot.fold) for shot in shots], settings, self.seed) if tunes else ()
+        path = cache.section("study") / f"{digest(clip.name, words, training.method, job)[:32]}.{training.relevance}"
         if not path.exists():
             prompts = Prompts(clip, words, settings, torch.device("cpu"))
             texts = fixed_texts(prompts, method, self.seed)
-            if method.class_loss and len(words) > 1:
+            if tunes:
                 relevance = None if training.relevance == "attention" else self.relevances()[training.relevance]
 
                 def feed(photos: list[int], epoch: int) -> dict[str, Tensor]:
                     views = [
-                        "plain" if settings.crop == 1 else f"crop {(photo + epoch) % settings.views}"
+                        (shots[photo].key, PLAIN if settings.crop == 1 else f"crop {(photo + epoch) % settings.views}")
                         for photo in photos
                     ]
-                    found = self.features(
-                        [(self.known[photo].key, view) for photo, view in zip(photos, views, strict=True)]
-                    )
-                    found = {name: values[:, 0].float() for name, values in found.items()}
-                    if relevance is not None:
-                        found["relevance"] = relevance[photos]
-                    return {**found, "features": self.embed(found["pooled"])}
+                    found = self.features.encoder.for_losses(self.features.store(views))
+                    return found if relevance is None else found | {"relevance": relevance[photos]}
 
                 fixed = Texts(texts["frozen"], texts.get("background"), clip.logit_scale)
-                texts |= tuned_texts(Tuner(prompts, fixed, method, settings, self.seed), feed, self.known)
+                texts |= tuned_texts(Tuner(prompts, fixed, method, settings, self.seed), feed, shots)
             save_weights(texts, path)
         return load_file(path)
 
     def relevances(self) -> dict[str, Tensor]:
         """Of the known photos. The true class's logit is taken with prompts tuned without FoBoR, by the first seed."""
         text = replace(self, seed=0).texts(Training(changes={"folds": 0, **WITHOUT_FOBOR}))["text"]
-        return relevances(self.features, [shot.key for shot in self.known], text[[shot.label for shot in self.known]])
+        return relevances(self.features, [shot.name for shot in self.known], text[[shot.label for shot in self.known]])
 
-    def embed(self, pooled: Tensor) -> Tensor:
-        return unit(pooled @ self.features.clip.weights["projection.weight"].T)
-
-    def measure(
+    def fitted(
         self, training: Training, score: str = "fused", terms: tuple[str, ...] | None = None, **options: Any
-    ) -> dict[str, float]:
-        """The figures that `fobor eval` would give for a float32 bundle."""
-        counts = view_counts(self.known) if score == "fused" and options.pop("views", True) else [0] * len(self.known)
-        shown = [(shot, view) for shot, count in zip(self.known, counts, strict=True) for view in range(count + 1)]
-        tested = [(photo, "plain") for photos in self.tests.values() for photo in photos]
-        found = self.features([(shot.key, f"mild {view}" if view else "plain") for shot, view in shown] + tested)
-        recording, rows = (
-            Recording([{name: found[name].numpy() for name in ("pooled", "patches", "layers")}]),
-            Rows.of(shown),
-        )
-
-        clip, projection = self.features.clip, self.features.clip.weights["projection.weight"]
-        tensors = {"projection": projection, "bias": torch.zeros(len(projection)), **self.texts(training)}
-        force = settings_for(METHODS["fa"], "paper", 2, 2, {}).force if training.method == "fa" else 0.0
+    ) -> tuple[Fit, Head, Sources]:
+        """The fit that export would make on these features, the head that it started from, and its photos."""
+        clip, store = self.features.clip, self.features.store
+        tensors = model_tensors(clip.weights, self.texts(training))
+        force = self.settings(training).force if training.method == "fa" else 0.0
         spec = HeadSpec("", len(self.names), (), logit_scale=clip.logit_scale, force=force)
-        fit = HeadFitter(recording, rows, tensors, spec, ExportOptions(**options)).fit(score, terms)
-        outputs = recording.apply(lambda features: fit.head(**features), np.arange(len(shown), len(recording)))
-        threshold = fit_threshold(fit.scores, 0.95, len(np.unique(rows.groups[fit.rows]))).value
-        return self.figures(outputs["score"], outputs["probabilities"].argmax(1), threshold)
+        head = unfitted_head(score, spec, tensors, OUTPUTS)
+        head = Head(replace(head.spec, terms=tuple(t for t in head.spec.terms if t in (terms or [t]))), head.tensors)
+        shots = self.folded(training)
+        examples = [Row(self.features.key(photo), photo, role=Role.UNKNOWN) for photo in self.taken[self.misfiled :]]
+        sources = Sources(
+            [*map(row_of, shots), *examples, *self.features.synthetic],
+            self.features.pixels,
+            {shot.key: shot.fold for shot in shots},
+        )
+        head = sources.clipped(head, store, ExportOptions(**options))
+        support = sources.support(head, store, tensors.get("fold_text"))
+        return fit(support, head, self.names, Goal(), terms=terms), head, sources
+
+    def measure(self, training: Training, score: str = "fused", **options: Any) -> dict[str, float]:
+        """The figures that `fobor eval` would give for a bundle that rounds nothing."""
+        fitted, head, sources = self.fitted(training, score, **options)
+        scored = scored_by(fitted.head, sources.support(head, self.features.store, None, self.tested))
+        return self.figures(scored.scores, scored.probabilities.argmax(1), fitted.calibration.threshold)
 
     def figures(self, scores: np.ndarray, labels: np.ndarray, threshold: float = np.nan) -> dict[str, float]:
-        """In percent, from the test photos' scores and labels in the order of `tests`."""
+        """In percent, from the test photos' scores and labels in the order of `tests`.
+
+        The waste is how much more of the near unknowns the threshold passes than the test photos' own best one would.
+        """
         known, near, far = np.split(scores, np.cumsum([len(photos) for photos in self.tests.values()])[:-1])
         truth = [self.names.index(class_of(photo)) for photo in self.tests["known"]]
-        shares = {
-            "fpr95": fpr95(known, near),
-            "auroc": auroc(known, near),
-            "accuracy": np.mean(labels[: len(known)] == truth),
-            "accepted": np.nan if np.isnan(threshold) else np.mean(known >= threshold),
-            "far": fpr95(known, far) if len(far) else np.nan,
-        }
-        return {name: 100 * float(share) for name, share in shares.items()}
+        passing = [np.nan if np.isnan(threshold) else np.mean(side >= threshold) for side in (known, near)]
+        shares = (
+            fpr95(known, near),
+            auroc(known, near),
+            np.mean(labels[: len(known)] == truth),
+            *passing,
+            np.maximum(0, passing[1] - fpr95(known, near)),
+            fpr95(known, far) if len(far) else np.nan,
+        )
+        return {name: 100 * float(share) for name, share in zip(FIGURES, shares, strict=True)}
 
     def baseline(self, name: str) -> dict[str, float]:
         """The "nearest" training photo, or the "mahalanobis" distance under a covariance shrunk halfway to a sphere."""
+        encoder, store = self.features.encoder, self.features.store
         train, test = (
-            self.embed(self.features([(photo, "plain") for photo in photos])["pooled"][:, 0]).double()
-            for photos in (
-                [shot.key for shot in self.known],
-                [photo for photos in self.tests.values() for photo in photos],
-            )
+            encoder.for_losses(store([(photo.key, PLAIN) for photo in photos]))["features"].double()
+            for photos in (self.known, self.tested)
         )
         labels = torch.tensor([shot.label for shot in self.known])
         if name == "nearest":

@@ -58,13 +58,15 @@ def relevances(features: Features, photos: Sequence[str], texts: Tensor) -> dict
 
 def _last_input(features: Features, pixels: np.ndarray) -> Tensor:
     seen = []
-    with features.encoder.backbone.blocks[-1].norm1.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
-        features.encoder(torch.tensor(pixels)[None])
+    with features.encoder.encoder.backbone.blocks[-1].norm1.register_forward_pre_hook(
+        lambda _, inputs: seen.extend(inputs)
+    ):
+        features.encoder.encoder(torch.tensor(pixels)[None])
     return seen[0]
 
 
 def _logit(features: Features, text: Tensor, tokens: Tensor) -> Tensor:
-    vit = features.encoder.backbone
+    vit = features.encoder.encoder.backbone
     queries, keys, values = vit.blocks[-1].project(tokens)
     pooled = vit.norm_out(vit.blocks[-1].finish(tokens[:, :1], attend(queries[:, :1], keys, values, vit.heads)))[:, 0]
     return features.clip.logit_scale * unit(vit.projection(pooled)) @ text
