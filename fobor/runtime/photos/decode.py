@@ -186,10 +186,27 @@ def _identify(file: Any) -> ImageFile.ImageFile:
     try:
         return Image.open(file, formats=formats)
     except UnidentifiedImageError:
+        with suppress(SyntaxError):
+            return _tiff_despite_its_metadata(file)
         hint = "" if "HEIF" in formats else ". HEIC needs: pip install pillow-heif"
         raise _NotAPhotoError(
             f"not a JPEG, PNG, WebP, AVIF, HEIC, BMP, GIF or TIFF photo, or its header is damaged{hint}"
         ) from None
+
+
+def _tiff_despite_its_metadata(file: Any) -> ImageFile.ImageFile:
+    """From version 13, Pillow reads a TIFF's EXIF and XMP as it opens the file, and gives up if they are damaged."""
+    from PIL.TiffImagePlugin import TiffImageFile
+
+    class Lenient(TiffImageFile):
+        def getexif(self) -> Image.Exif:
+            exif = Image.Exif()
+            exif[Tag.Orientation] = self.tag_v2.get(Tag.Orientation, 1)
+            return exif
+
+    if isinstance(file, io.BytesIO):
+        file.seek(0)
+    return Lenient(file)
 
 
 @cache
@@ -214,12 +231,13 @@ def _rarer_formats() -> tuple[str, ...]:
     return (*RARER_FORMATS, "HEIF")
 
 
-def _keep_only_orientation(tiff: Image.Image) -> None:
+def _keep_only_orientation(tiff: Any) -> None:
     """Pillow turns a TIFF upright as it loads it, and would fail then on any damaged EXIF or XMP."""
     exif = Image.Exif()
     exif[Tag.Orientation] = orientation(tiff)
     tiff.info.pop("xmp", None)
-    tiff.getexif = lambda: exif  # type: ignore[method-assign]
+    tiff.tag_v2.pop(Tag.XMLPacket, None)
+    tiff.getexif = lambda: exif
 
 
 def _colour_codes(avif: Encoded) -> dict[str, int] | None:
