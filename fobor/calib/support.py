@@ -16,6 +16,8 @@ from fobor.head.spec import UNKNOWN, Arrays
 # What a bundle stores of it. The first counts photos of one class in one role.
 MAX_PHOTOS_A_CLASS = 512
 MAX_BYTES = 128 * 10**6
+# Where photos must make way, one place in this many is kept for corrections.
+CORRECTION_STRIDE = 8
 
 
 class Role(IntEnum):
@@ -31,6 +33,7 @@ class Row(NamedTuple):
     """`key` names a photo's pixels. `view` 0 is the photo itself, and the others are augmented copies of it.
 
     `lesson` counts the calls of `teach` up to the one that brought the photo, and is 0 for those from the model.
+    A `correction` is a taught photo that the bundle got wrong until then.
     """
 
     key: str
@@ -39,6 +42,7 @@ class Row(NamedTuple):
     role: int = Role.TRAINING
     view: int = 0
     lesson: int = 0
+    correction: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,34 +59,35 @@ class Support:
     roles: np.ndarray
     views: np.ndarray
     lessons: np.ndarray
+    corrections: np.ndarray
     spaces: Arrays
     measured: Arrays
 
     @classmethod
     def of(cls, rows: Sequence[Row], spaces: Arrays, measured: Arrays) -> "Support":
         keys, names, *numbers = zip(*rows, strict=True)
-        labels, roles, views, lessons = np.array(numbers)
-        return cls(np.array(keys), np.array(names, object), labels, roles, views, lessons, spaces, measured)
+        return cls._of_columns([np.array(keys), np.array(names, object), *np.array(numbers)], spaces, measured)
+
+    @classmethod
+    def _of_columns(cls, columns: Iterable[np.ndarray], spaces: Arrays, measured: Arrays) -> "Support":
+        keys, names, labels, roles, views, lessons, corrections = columns
+        return cls(keys, names, labels, roles, views, lessons, corrections, spaces, measured)
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, rows: np.ndarray) -> "Support":
-        keys, names, labels, roles, views, lessons = (column[rows] for column in self._columns)
         spaces, measured = ({name: x[rows] for name, x in arrays.items()} for arrays in (self.spaces, self.measured))
-        return Support(keys, names, labels, roles, views, lessons, spaces, measured)
+        return self._of_columns((column[rows] for column in self._columns), spaces, measured)
 
     def __add__(self, other: "Support") -> "Support":
-        keys, names, labels, roles, views, lessons = map(
-            np.concatenate, zip(self._columns, other._columns, strict=True)
-        )
         spaces = {name: np.concatenate([x, other.spaces[name]]) for name, x in self.spaces.items()}
         measured = {name: np.concatenate([x, other.measured[name]]) for name, x in self.measured.items()}
-        return Support(keys, names, labels, roles, views, lessons, spaces, measured)
+        return self._of_columns(map(np.concatenate, zip(self._columns, other._columns, strict=True)), spaces, measured)
 
     @property
     def _columns(self) -> tuple[np.ndarray, ...]:
-        return self.keys, self.names, self.labels, self.roles, self.views, self.lessons
+        return self.keys, self.names, self.labels, self.roles, self.views, self.lessons, self.corrections
 
     def photos(self, *roles: Role) -> np.ndarray:
         """A mask of the photos in these roles, without their augmented copies."""
@@ -110,13 +115,18 @@ class Support:
         return ordered[np.sort(by_need[:room])]
 
     def _turns(self) -> np.ndarray:
-        """Each photo's place in its class's queue. The model's photos and taught ones alternate, the newest first."""
+        """Each photo's place in its class's queue. The model's photos and taught ones alternate, the newest first.
+
+        Corrections have places of their own, but few: they are the hardest photos, and would drag the threshold down.
+        """
         turns = np.zeros(len(self), int)
         for kind in np.unique(kinds := self.labels * len(Role) + self.roles):
             members = np.flatnonzero(kinds == kind)
             members = members[np.argsort(-self.lessons[members], kind="stable")]
             taught = self.lessons[members] > 0
             places = np.where(taught, np.cumsum(taught), np.cumsum(~taught))
+            corrections = self.corrections[members] > 0
+            places[corrections] = places[corrections].clip(max=CORRECTION_STRIDE * np.arange(corrections.sum()))
             turns[members[np.argsort(places, kind="stable")]] = np.arange(len(members))
         return turns
 
