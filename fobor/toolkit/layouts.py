@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fobor.errors import FoborError, check
 from fobor.progress import log
+from fobor.runtime.batch.sorting import FOLDERS
 from fobor.runtime.photos.walk import SORTED_MARK, Walk, is_passed_over, is_photo_name
 from fobor.toolkit import naming
 from fobor.toolkit.naming import beside_split, class_name, is_unknown, plain_split, same_name, split_of
@@ -50,8 +51,8 @@ def find_layout(root: Path, expected: Collection[str] = ()) -> Layout:
         if not table:
             raise FoborError(_unusable(root))
         return _from_tables(table)
-    if (root / SORTED_MARK).exists() and (root / "known").is_dir():
-        return Layout(root, _by_folder([*subfolders(root / "known"), *root.glob(naming.UNKNOWN)]))
+    if (root / SORTED_MARK).exists():
+        return _sorted_layout(root)
     if any(same_name(class_name(folder)) in expected for folder in subfolders(root)):
         return Layout(root, _by_folder(subfolders(root)))
     try:
@@ -70,6 +71,17 @@ def find_layout(root: Path, expected: Collection[str] = ()) -> Layout:
             f"To use the table, pass {tables[0].path}. To use the folders, move the table away."
         )
     return _choose_table(tables) if tables else layout
+
+
+def _sorted_layout(root: Path) -> Layout:
+    """What serve-batch has sorted and a person has put right, who may make a class's folder beside `known` too."""
+    known, layout = root / FOLDERS["known"], Layout(root, {})
+    beside = [folder for folder in subfolders(root) if folder.name not in FOLDERS.values() or is_unknown(folder.name)]
+    for folder in filter(_has_photos, [*(subfolders(known) if known.is_dir() else ()), *beside]):
+        layout.train.setdefault(class_name(folder), []).append(folder)
+    if known.is_dir() and (loose := _loose_photos(known)):
+        log.warning("Left out %d photos that lie in %s itself. Move each into its class's folder.", loose, known)
+    return layout
 
 
 def find_splits(root: Path) -> tuple[Path, Path | None] | None:
