@@ -5,11 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fobor.analysis import pictures
+from fobor.analysis.neighbours import Neighbour, neighbours
 from fobor.errors import check, require
 from fobor.runtime.bundle import EXPLAINED, SERVED, Bundle
 from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import EngineOptions, Graph
+from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.results import DecisionRule, Result
 from fobor.storage import PathLike
@@ -22,12 +25,16 @@ CLOSEST = 5
 
 @dataclass(frozen=True)
 class Explanation:
-    """`terms` add up to the score. `patch_map` [P] is each patch's fit to the label's text, if the score has one."""
+    """`terms` add up to the score. `patch_map` [P] is each patch's fit to the label's text, if the score has one.
+
+    `nearest` are the training photos and examples of unknowns that it is most like, if the bundle has a support set.
+    """
 
     result: Result
     threshold: float
     terms: dict[str, float]
     patch_map: list[float] | None
+    nearest: list[Neighbour]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -42,6 +49,8 @@ class Explanation:
                 *(f"  {probability:7.1%}  {name}" for name, probability in result.top),
                 "Terms, which add up to the score:",
                 *(f"  {value:+9.4g}  {name}" for name, value in self.terms.items()),
+                *(["Nearest photos that it has learned from, by likeness:"] if self.nearest else []),
+                *(f"  {each.likeness:7.2f}  {each.name} ({each.label or 'unknown'})" for each in self.nearest),
             ]
         )
 
@@ -60,9 +69,8 @@ def explain(
     bundle = Bundle.open(source)
     manifest = bundle.manifest
     pixels = pictures.load_one(manifest.preprocessing, photo)
-    mapped = "patches" in manifest.encoder.get("outputs", ())
-    graph = Graph.of(bundle, SERVED + (EXPLAINED if mapped else EXPLAINED[:1]))
-    outputs = open_engines(graph, "cpu", "auto", EngineOptions())[0].run([pixels])
+    outputs, nearest = _run(bundle, pixels)
+    mapped = "patch_map" in outputs
     rule = DecisionRule(manifest, CLOSEST)
     (result,) = rule([os.fspath(photo) if isinstance(photo, str | os.PathLike) else None], outputs)
     check(not result.error, f"the photo can't be scored: {result.error}")
@@ -76,4 +84,16 @@ def explain(
         float(rule.thresholds[outputs["probabilities"][0].argmax()]),
         dict(zip(manifest.terms, outputs["terms"][0].tolist(), strict=True)),
         outputs["patch_map"][0].tolist() if mapped else None,
+        nearest,
     )
+
+
+def _run(bundle: Bundle, pixels: np.ndarray) -> tuple[Outputs, list[Neighbour]]:
+    def outputs_of(graph: Graph) -> Outputs:
+        return open_engines(graph, "cpu", "auto", EngineOptions())[0].run([pixels])
+
+    if not bundle.has_support:
+        mapped = "patches" in bundle.manifest.encoder.get("outputs", ())
+        return outputs_of(Graph.of(bundle, SERVED + (EXPLAINED if mapped else EXPLAINED[:1]))), []
+    features, head = outputs_of(Graph.encoder_of(bundle)), bundle.head()
+    return head(features), neighbours(features, head, bundle.support(), bundle.manifest.classes)
