@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fobor.toolkit.training import train as train
     from fobor.update.calibrating import calibrate as calibrate
     from fobor.update.revisions import undo as undo
+    from fobor.update.teaching import teach as teach
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "train": ("toolkit.training", ("torch", "timm")),
     "export_bundle": ("export.exporting", ("torch", "onnxscript")),
+    "teach": ("update.teaching", ()),
     "calibrate": ("update.calibrating", ()),
     "undo": ("update.revisions", ()),
     "serve_batch": ("runtime.batch.serving", ()),

@@ -39,5 +39,7 @@ def test_no_modules_import_one_another_in_a_circle():
 
 
 def test_what_runs_on_the_device_needs_no_torch():
-    ran = run_python("import sys, fobor; fobor.calibrate, fobor.undo, fobor.evaluate; print('torch' in sys.modules)")
+    ran = run_python(
+        "import sys, fobor; fobor.teach, fobor.calibrate, fobor.undo, fobor.evaluate; print('torch' in sys.modules)"
+    )
     assert ran.stdout == "False\n"

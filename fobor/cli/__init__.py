@@ -59,6 +59,7 @@ for _command in (
     serving.serve_batch,
     inspecting.evaluate,
     inspecting.explain,
+    updating.teach,
     updating.calibrate,
     updating.undo,
     inspecting.bench,

@@ -16,6 +16,29 @@ false_accept_option = click.option(
     metavar="SHARE",
     help="Set the threshold so that about this share of the examples of unknowns pass.",
 )
+per_class_option = click.option(
+    "--per-class/--no-per-class",
+    default=None,
+    help="Give a class its own threshold where it has photos enough. Default: as the bundle does.",
+)
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("photos", type=PATH, required=False, metavar="[DIR]")
+@click.option("--unknown", type=PATH, multiple=True, help="Examples of what should not pass. Repeatable.")
+@click.option("--forget", multiple=True, metavar="CLASS", help="Drop a class. Repeatable.")
+@click.option("-o", "--output", type=PATH, metavar="NEW", help="Write the taught bundle there, and leave BUNDLE alone.")
+@accept_option
+@false_accept_option
+@per_class_option
+@engine_options
+def teach(bundle: str, photos: str | None, per_class: bool | None, **options: Any) -> None:
+    """Add photos, classes or examples of unknowns to BUNDLE.
+
+    DIR holds a folder of photos for each class, old or new, or is a folder that serve-batch has sorted.
+    """
+    fobor.teach(bundle, photos, per_class=per_class, **given(options))
 
 
 @click.command()
@@ -24,11 +47,7 @@ false_accept_option = click.option(
 @click.option("--unknown", type=PATH, multiple=True, help="Unknown photos, to show what the change does to them.")
 @accept_option
 @false_accept_option
-@click.option(
-    "--per-class/--no-per-class",
-    default=None,
-    help="Give a class its own threshold where it has photos enough. Default: as the bundle does.",
-)
+@per_class_option
 @click.option("--force", is_flag=True, help="Take the photos as known even if most of them do not seem so.")
 @engine_options
 def calibrate(bundle: str, known: tuple[str, ...], per_class: bool | None, **options: Any) -> None:

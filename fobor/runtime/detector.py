@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,9 +104,10 @@ class Detector:
                 log.warning("%s has changed but does not load, so the earlier bundle stays in use: %s", folder, error)
             return self._edition.bundle != before.bundle
 
-    def teach(self, photos: PathLike | None = None, **keywords: Any) -> Any:
+    def teach(self, photos: PathLike | Mapping[str, Any] | None = None, **keywords: Any) -> Any:
         """As `fobor.teach` on this detector's bundle, which it then uses."""
-        own = {"device": self._choice.device, "engine": self._choice.engine}
+        choice = self._choice
+        own = {"device": choice.device, "engine": choice.engine, "trust_engine": choice.options.trust_engine}
         result = fobor.teach(self.bundle.folder, photos, **own | keywords)
         self.refresh()
         return result
