@@ -9,7 +9,7 @@ import numpy as np
 # Photos are copies where they are closer than this share of their class's median distance. Independent photos seldom
 # come that close, and holding a few of them out together costs little.
 COPY_DISTANCE = 0.62
-# Frames of a burst are closer than this share of the distance from a photo to its own mirrored crop.
+# Frames of a burst are closer than this share of the distance from a photo to an augmented view of it.
 BURST_DISTANCE = 0.25
 FEWEST_BURSTS = 4
 # A cluster this large is a second camera or a variant of the class, not one picture, so it is searched in its turn.

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from fobor.calib.support import Role, Row
 
 CROP_SIDE = 0.8
+# The widest blur as a share of the side, the range of brightness, and the logs of the largest tint and gamma.
+BLUR, BRIGHTNESS, TINT, GAMMA = 0.011, (0.55, 1.2), 0.12, 0.3
 SMALL_CLASS, LARGE_CLASS = 4, 32
 # A large class needs no views, except a few to measure near copies by.
 VIEWS_OF_A_LARGE_CLASS = 8
@@ -27,11 +29,18 @@ def with_views(photos: Sequence[Row], earlier: Counter[int] | None = None) -> li
 
 
 def augment(pixels: np.ndarray, key: str, view: int) -> np.ndarray:
-    """View 0 is the photo itself. The others are crops, placed by the photo's key, and mirrored if odd."""
+    """View 0 is the photo itself. The others are crops in other light and focus, drawn by the photo's key.
+
+    Only the second is mirrored, which most classes never get to: left and right can be what tells classes apart.
+    """
     if not view:
         return pixels
-    draw, side = random.Random(f"{key} {view}"), len(pixels)
-    x, y = (draw.uniform(0, (1 - CROP_SIDE) * side) for _ in range(2))
+    draw, side = random.Random(f"{key} {view}").uniform, len(pixels)
+    x, y = (draw(0, (1 - CROP_SIDE) * side) for _ in range(2))
     box = (x, y, x + CROP_SIDE * side, y + CROP_SIDE * side)
-    crop = np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC, box))
-    return crop[:, ::-1] if view % 2 else crop
+    crop = Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC, box)
+    crop = crop.filter(ImageFilter.GaussianBlur(draw(0, BLUR * side)))
+    gains = draw(*BRIGHTNESS) * np.exp([[draw(-TINT, TINT)], [0], [draw(-TINT, TINT)]])
+    curves = 255 * gains * np.linspace(0, 1, 256) ** np.exp(draw(-GAMMA, GAMMA))
+    lit = np.asarray(crop.point(curves.clip(0, 255).round().astype(int).ravel().tolist()))
+    return lit[:, ::-1] if view == 2 else lit
