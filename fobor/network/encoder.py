@@ -62,8 +62,8 @@ class Encoder(nn.Module):
         """`weights` are the backbone's."""
         super().__init__()
         self.spec = spec
-        # Some timm classifiers, such as Swin V2, work their buffers out wherever their parameters are.
-        with nullcontext() if spec.family == "classifier" else empty_parameters():
+        # Some timm models, such as Swin V2, work their buffers out wherever their parameters are.
+        with nullcontext() if spec.family in ("classifier", "timm") else empty_parameters():
             self.backbone = choose(FAMILIES, spec.family, "backbone family")(**spec.options)
         to_int8(self.backbone, spec.quantised, spec.folded, spec.target)
         self.backbone.load_state_dict(weights, assign=True)
@@ -88,8 +88,7 @@ class Encoder(nn.Module):
         images = (images - self.mean) * self.gain
         features = self.backbone(images.half() if self.spec.half else images, self.spec.outputs)
         features = {name: features[name].float() for name in self.spec.outputs}
-        if "patches" in features:
-            features["patches"] = unit(features["patches"])
+        features |= {name: unit(features[name]) for name in ("patches", "tokens") if name in features}
         return {name: value.unflatten(0, (-1, 1 + len(self.spec.views))) for name, value in features.items()}
 
 

@@ -1,4 +1,4 @@
-"""The transformer block of CLIP's image and text towers, and the unit length that their features are compared at."""
+"""The transformer block of the image and text towers, and the unit length that their features are compared at."""
 
 import torch
 import torch.nn.functional as F
@@ -19,10 +19,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tens
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, hidden: int, quick_gelu: bool) -> None:
+    def __init__(self, width: int, heads: int, hidden: int, quick_gelu: bool, eps: float = 1e-5) -> None:
         super().__init__()
         self.heads = heads
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm1, self.norm2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
         # QuickGELU(x) is SiLU(1.702 x) / 1.702. With the constant in the weights, every engine has a fused kernel.

@@ -11,14 +11,15 @@ Features = dict[str, Tensor]
 class Backbone(nn.Module):
     """Normalised images [N, 3, size, size] -> the features that are wanted, of these:
 
-    - `pooled` [N, W]: what enters `projection`, the final linear layer. Always given.
+    - `pooled` [N, W]: what enters `projection`, the final linear layer, if there is one. Always given.
     - `patches` [N, P, D]: in the space of the text features, not yet of unit length.
     - `relevance` [N, P]: each patch's share of attention. Comes only with `patches`.
     - `layers` [N, L, W']: the mean patch token at some depths.
+    - `tokens` [N, P, W']: each patch's token at the first of those depths. Only the plain ViTs give it.
     - `offset` [N, C]: the part of a classifier's logits that does not come from `pooled`.
     """
 
-    projection: nn.Linear
+    projection: nn.Module
 
     def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
         raise NotImplementedError

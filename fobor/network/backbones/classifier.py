@@ -22,9 +22,6 @@ class Classifier(Backbone):
         super().__init__()
         self.model = build_timm(name, {**options, "num_classes": out})
         self.projection = nn.Linear(width, out)
-        for module in self.model.modules():
-            if hasattr(module, "qkv_bias_separate"):
-                module.qkv_bias_separate = True  # or timm reads the layer's weight without calling the layer
 
     def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
         x = self.model.forward_features(images)

@@ -16,8 +16,6 @@ class Eva(Backbone):
         super().__init__()
         self.trunk = build_timm(name, {**options, "num_classes": 0, "global_pool": "token"})
         self.projection = nn.Linear(self.trunk.num_features, out)
-        for block in self.trunk.blocks:
-            block.attn.qkv_bias_separate = True  # or timm reads the layer's weight without calling the layer
 
     def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
         trunk = self.trunk

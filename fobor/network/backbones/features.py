@@ -1,0 +1,47 @@
+"""Encoders with no text tower and no classifier, whose features only the photo terms read."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fobor.network.backbones.base import Backbone, Features, tapped_blocks
+from fobor.network.backbones.patch_transformer import PatchTransformer, attention_bias
+from fobor.network.backbones.timm_models import build_timm
+from fobor.network.transformer import Block, attend
+
+
+class PlainVit(PatchTransformer):
+    """A ViT that pools by its class token, such as DINOv2 (Oquab et al., 2024). It can merge patches."""
+
+    def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
+        x, groups, features = self.run(self.embedded(images), len(self.blocks) - 1, wanted)
+        last = self.blocks[-1]
+        assert isinstance(last, Block)
+        queries, keys, values = last.project(x)
+        mixed = attend(queries[:, :1], keys, values, self.heads, attention_bias(groups, x))
+        return features | {"pooled": self.norm_out(last.finish(x[:, :1], mixed))[:, 0]}
+
+
+class TimmFeatures(Backbone):
+    """Any other timm model. `layers` is the mean over positions at two depths, padded to one width.
+
+    A model that has no `forward_intermediates` gives its pooled feature in their place.
+    """
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = build_timm(name, {**options, "num_classes": 0})
+
+    def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
+        model = self.model
+        if not hasattr(model, "forward_intermediates"):
+            pooled = model(images).flatten(1)
+            return {"pooled": pooled, "layers": pooled[:, None]}
+        stages = len(model.feature_info)
+        taps = sorted(set(tapped_blocks(stages) if stages > 6 else (max(0, stages - 3), max(0, stages - 2))))
+        x, planes = model.forward_intermediates(images, indices=taps, output_fmt="NCHW")
+        width = max(plane.shape[1] for plane in planes)
+        means = [nn.functional.pad(plane.float().mean((2, 3)), (0, width - plane.shape[1])) for plane in planes]
+        return {"pooled": model.forward_head(x, pre_logits=True).flatten(1), "layers": torch.stack(means, 1)}
