@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fobor.errors import FoborError
+from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.network.transformer import unit
 from fobor.progress import log
@@ -23,6 +24,7 @@ from fobor.runtime.streams import batched
 from fobor.stages.encode import ROWS_AT_ONCE
 from fobor.stages.feature_store import FeatureStore, View
 from fobor.storage import digest
+from fobor.toolkit.arithmetic import fast_dtype, in_dtype, narrowed
 from fobor.toolkit.model import Shot, read_copy
 from fobor.toolkit.settings import Settings
 
@@ -30,20 +32,16 @@ OUTPUTS = ("pooled", "patches", "layers", "relevance")
 PLAIN = "0"
 
 
-def _fast_dtype(device: torch.device) -> torch.dtype | None:
-    """The 16-bit type that the device computes natively, if any."""
-    if device.type == "cuda":
-        return torch.float16
-    capabilities = torch.cpu.get_capabilities()
-    return torch.bfloat16 if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else None
-
-
 class ViewEncoder:
     """The frozen encoder, in the device's fastest arithmetic."""
 
     def __init__(self, spec: EncoderSpec, weights: dict[str, Tensor], device: torch.device) -> None:
-        self.encoder = Encoder(replace(spec, outputs=OUTPUTS), weights).to(device)
-        self.device, self.dtype = device, _fast_dtype(device)
+        self.encoder = Encoder(
+            replace(spec, outputs=OUTPUTS if "patches" in spec.outputs else spec.outputs), weights
+        ).to(device)
+        self.device, self.dtype = device, fast_dtype(device)
+        if self.dtype and spec.family in MERGING_FAMILIES:
+            self.encoder = narrowed(self.encoder, self.dtype)
         self.batch = 64 if device.type == "cuda" else 8
         self.id = digest(self.encoder.spec, device.type, str(self.dtype))
 
@@ -53,7 +51,7 @@ class ViewEncoder:
 
     @torch.no_grad()
     def _encode(self, pixels: Sequence[np.ndarray]) -> Outputs:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
+        with in_dtype(self.device, self.dtype):
             outputs = self.encoder(torch.from_numpy(np.stack(pixels)).to(self.device))
         return {name: values.cpu().numpy() for name, values in outputs.items()}
 

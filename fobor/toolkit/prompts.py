@@ -1,46 +1,43 @@
 """Class names as prompts: fixed sentences, and CoOp's learned ones."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fobor.errors import check
+from fobor.toolkit.arithmetic import fast_dtype, in_dtype, narrowed
 from fobor.toolkit.methods import TEMPLATE_WORDS
+from fobor.toolkit.padded_text import PaddedTextEncoder
 from fobor.toolkit.pretrained import Pretrained
 from fobor.toolkit.settings import Settings
-from fobor.toolkit.text import pack
 
 BACKGROUND_VECTORS = 64
-GENERIC_WORDS = 500
+COMMON_WORDS = 500
+MANY_CLASSES = 100
 NEGATIVE_GROUPS = 100
 INITIAL_DEVIATION = 0.02
 
 
 class Prompts:
-    """The prompts of some classes. A name that would overrun CLIP's context is cut."""
+    """The prompts of some classes. A name that would overrun the text tower's length is cut."""
 
     def __init__(self, clip: Pretrained, words: Sequence[str], settings: Settings, device: torch.device) -> None:
-        assert clip.text
-        self.text, self.tokenise, self.settings, self.device = (
-            clip.text.to(device),
-            clip.tokeniser.encode,
-            settings,
-            device,
-        )
-        # The vocabulary's whole words, commonest first.
-        self.dictionary = [
-            token for word, token in clip.tokeniser.encoder.items() if re.fullmatch("[a-z]{3,}</w>", word)
-        ]
+        assert clip.text and clip.vocabulary
+        self.text, self.vocabulary, self.settings, self.device = clip.text.to(device), clip.vocabulary, settings, device
+        # The few words of a small task take little time, so they keep their precision. A GPU's 16 bits lose gradients.
+        is_slow = isinstance(self.text, PaddedTextEncoder) or len(words) > MANY_CLASSES
+        self.dtype = fast_dtype(device) if is_slow and device.type == "cpu" else None
+        if self.dtype:
+            self.text = narrowed(self.text, self.dtype)
         self.length = len(self.text.positions)
-        self.start, self.end = len(self.text.tokens) - 2, len(self.text.tokens) - 1
-        self.stop = self.tokenise(".")
-        self.names = [self.tokenise(name) for name in words]
-        self.initial = self.tokenise(settings.initial_words)
+        self.names = [self.vocabulary.follow(name) for name in words]
+        self.initial = self.vocabulary.encode(settings.initial_words)
         self.count = len(self.initial) or settings.context
         check(self.count <= self.length - 4, f"{self.count} context vectors leave no room for a name. Use fewer.")
-        self.trees = pack([self._learned(index, name) for index, name in enumerate(self.names)], device)
+        self.learned = [self._learned(index, name) for index, name in enumerate(self.names)]
 
     def _learned(self, index: int, name: list[int]) -> list[int]:
         first = index * self.count if self.settings.per_class else 0
@@ -49,14 +46,14 @@ class Prompts:
         return self._sentence(context[:cut], name, context[cut:])
 
     def _sentence(self, before: list[int], name: list[int], after: Sequence[int] = ()) -> list[int]:
-        room = self.length - 2 - len(self.stop) - len(before) - len(after)
-        return [self.start, *before, *name[:room], *after, *self.stop, self.end]
+        start, end = self.vocabulary.start, self.vocabulary.end
+        return [*start, *before, *name[: self.length - len([*start, *before, *after, *end])], *after, *end]
 
     def initial_context(self, generator: torch.Generator) -> Tensor:
         """[vectors, width]."""
         sets = len(self.names) if self.settings.per_class else 1
         if self.initial:
-            return self.text.tokens[self.initial].repeat(sets, 1)
+            return self.text.tokens[self.initial].repeat(sets, 1) / self.text.CONTEXT_GAIN
         return self._random(sets * self.count, generator)
 
     def _random(self, vectors: int, generator: torch.Generator) -> Tensor:
@@ -64,9 +61,18 @@ class Prompts:
             self.device
         )
 
+    def tunable(self, start: Tensor | None, classes: Iterable[int] | None = None) -> Callable[[Tensor], Tensor]:
+        """From a context to the features of these classes, or of all. `start` is where its tuning began. [C, D]."""
+        packed = self.text.pack(self.learned if classes is None else [self.learned[label] for label in classes], start)
+        return partial(self._encode, packed)
+
     def tuned(self, context: Tensor) -> Tensor:
-        """The class features for a context. [C, D]."""
-        return self.text(self.trees, context)
+        """The class features for a context that was tuned elsewhere. [C, D]."""
+        return self.tunable(None)(context)
+
+    def _encode(self, packed: Any, context: Tensor | None = None) -> Tensor:
+        with in_dtype(self.device, self.dtype):
+            return self.text(packed, context)
 
     def frozen(self) -> Tensor:
         """The features of "a photo of a {name}.". [C, D]."""
@@ -74,22 +80,23 @@ class Prompts:
 
     def generic(self) -> Tensor:
         """The mean feature of that sentence over the vocabulary's commonest words: text about nothing. [D]."""
-        return self._templated([[token] for token in self.dictionary[:GENERIC_WORDS]]).mean(0)
+        words = self.vocabulary.words()[: COMMON_WORDS : -(-COMMON_WORDS // self.text.GENERIC_WORDS)]
+        return self._templated([[token] for token in words]).mean(0)
 
     def negatives(self, count: int) -> Tensor:
         """NegLabel's words: the half of the commonest that lie furthest from every class name. [groups, words, D]."""
-        features = self._templated([[token] for token in self.dictionary[: 2 * count]])
+        features = self._templated([[token] for token in self.vocabulary.words()[: 2 * count]])
         furthest = (features @ self.frozen().T).amax(1).argsort()[:count]
         groups = min(NEGATIVE_GROUPS, count)
         return features[furthest[: count // groups * groups]].unflatten(0, (-1, groups)).transpose(0, 1)
 
     def _templated(self, names: list[list[int]]) -> Tensor:
-        template = self.tokenise(TEMPLATE_WORDS)
-        return self.text(pack([self._sentence(template, name) for name in names], self.device))
+        template = self.vocabulary.encode(TEMPLATE_WORDS)
+        return self._encode(self.text.pack([self._sentence(template, name) for name in names]))
 
     def background(self, generator: torch.Generator, context: Tensor | None = None) -> Tensor:
         """Mambo's background feature, from `context` or else from random vectors. [D]."""
         if context is None:
             context = self._random(min(BACKGROUND_VECTORS, self.length - 3), generator)
         prompt = self._sentence([-1 - vector for vector in range(len(context))], [])
-        return self.text(pack([prompt], self.device), context.to(self.device))[0]
+        return self._encode(self.text.pack([prompt]), context.to(self.device))[0]

@@ -22,6 +22,7 @@ def _auto(classes: int, photos: int) -> dict[str, Any]:
         "weight_decay": 0,
         "steps": min(40, 10 + photos // 2),
         "batch": 48,
+        "step_classes": 160,
         "crop": 1,
         "alpha": 0.5,
         "beta": 0.1,

@@ -45,6 +45,8 @@ class Settings:
     epochs: Count = 30
     steps: Annotated[int, Meta(ge=0, le=10**7)] = 0
     batch: Count = 32
+    # With more classes than this, a step sees the batch's own, their closest rivals and a sample of the rest. 0 is all.
+    step_classes: Annotated[int, Meta(ge=0, le=100_000)] = 0
 
     # The photos. `views` random crops of each are encoded once; with 0, every epoch gets fresh ones.
     # A `crop` of 1 means no cropping or flipping: the one view is the plain one.

@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
 
@@ -55,6 +56,15 @@ class Tuner:
     settings: Settings
     seed: int
 
+    @cached_property
+    def start(self) -> Tensor:
+        return self.prompts.initial_context(torch.Generator().manual_seed(self.seed))
+
+    @cached_property
+    def features(self) -> Callable[[Tensor], Tensor]:
+        """From a context to all the classes' features."""
+        return self.prompts.tunable(self.start)
+
     def tune(self, feed: Feed, labels: np.ndarray, members: np.ndarray, checkpoint: Path | None = None) -> Tensor:
         """One context for each row of `members` [sets, photos], tuned on the photos that the row marks.
 
@@ -62,23 +72,23 @@ class Tuner:
         run goes on from its last saved step, to the same result.
         """
         settings, device = self.settings, self.prompts.device
-        start = self.prompts.initial_context(torch.Generator().manual_seed(self.seed))
-        contexts = start.repeat(len(members), 1, 1).requires_grad_()
+        contexts = self.start.repeat(len(members), 1, 1).requires_grad_()
         optimiser = self._optimiser(contexts)
         first = _restore(checkpoint, contexts, optimiser) if checkpoint and checkpoint.exists() else 0
         steps, saved = settings.step_count(len(labels)), time.monotonic()
         batches = islice(enumerate(self._batches(labels)), first, steps)
         for step, (epoch, chosen) in progress(batches, "Tuning prompts", "steps", steps - first):
             photos = feed(chosen.tolist(), epoch)
+            texts, features, targets = self._classes(labels[chosen], step)
             optimiser.param_groups[0]["lr"] = self._rate(step, epoch, steps)
             optimiser.zero_grad()
             for index, member in enumerate(members[:, chosen]):
                 if member.any():
                     rows = slice(None) if member.all() else torch.from_numpy(member).to(device)
-                    batch = self.texts.batch(
+                    batch = texts.batch(
                         {name: values[rows] for name, values in photos.items()},
-                        torch.from_numpy(labels[chosen]).to(device)[rows],
-                        self.prompts.tuned(contexts[index]),
+                        torch.from_numpy(targets).to(device)[rows],
+                        features(contexts[index]),
                     )
                     self.method.loss(batch, settings).backward()
             optimiser.step()
@@ -89,6 +99,20 @@ class Tuner:
             checkpoint.unlink(missing_ok=True)
         check(bool(contexts.isfinite().all()), "the prompts diverged. Lower the rate, as with --set rate=0.001.")
         return contexts.detach()
+
+    def _classes(self, labels: np.ndarray, step: int) -> tuple[Texts, Callable[[Tensor], Tensor], np.ndarray]:
+        """The texts of the classes that a step sees, and its photos' labels among those.
+
+        A sampled softmax (Jean et al., 2015) keeps a step's cost from growing with the number of classes.
+        """
+        frozen, most = self.texts.frozen, self.settings.step_classes
+        if not 0 < most < len(frozen):
+            return self.texts, self.features, labels
+        rivals = (frozen[labels] @ frozen.T).topk(2).indices.flatten().tolist()
+        others = np.random.default_rng([self.seed, step]).permutation(len(frozen)).tolist()
+        classes = sorted(list(dict.fromkeys([*labels.tolist(), *rivals, *others]))[: max(most, len(set(labels)) + 1)])
+        texts = replace(self.texts, frozen=frozen[classes])
+        return texts, self.prompts.tunable(self.start, classes), np.searchsorted(classes, labels)
 
     def _optimiser(self, contexts: Tensor) -> torch.optim.Optimizer:
         settings = self.settings
