@@ -9,8 +9,10 @@ from fobor.calib.support import Role, Support
 from fobor.head.forward import Head
 from fobor.head.ops import NUMPY
 from fobor.head.scores import spaces_of
+from fobor.head.spaces import space_input
 from fobor.head.spec import Arrays
-from fobor.head.whitening import space_input, whiten
+from fobor.head.terms import local
+from fobor.head.whitening import whiten
 
 NEAREST = 3
 
@@ -33,7 +35,7 @@ def neighbours(features: Arrays, head: Head, support: Support, classes: Sequence
         held, own = (NUMPY.unit(whiten(x, head.tensors, space)) for x in sides)
         return held @ own[0]
 
-    likeness = np.mean([cosines(space) for space in spaces_of(head.spec.terms)], 0)
+    likeness = np.mean([cosines(space) for space in spaces_of(head.spec.terms) if space != local.SPACE], 0)
     order = np.argsort(-likeness)
     return [
         Neighbour(

@@ -12,8 +12,9 @@ from fobor.calib.support import Role, Support
 from fobor.head.forward import Head, class_terms
 from fobor.head.ops import NUMPY
 from fobor.head.scores import spaces_of
+from fobor.head.spaces import place
 from fobor.head.spec import UNKNOWN, Arrays, Evidence, Examples
-from fobor.head.terms import TERMS
+from fobor.head.terms import TERMS, local
 from fobor.head.whitening import fit_whitening, whiten
 
 # Up to this many rows there are twice the folds. A held-out head then lacks so few photos that it scores as the
@@ -23,6 +24,8 @@ SMALL_SUPPORT = 400
 FEWEST_HELD_OUT = 3
 # A new photo of a class lies about this many times further from a photo than an augmented view of that photo does.
 NOVELTY = 3.25
+# A photo's patches against the bank take 3 MB.
+ROWS_AT_ONCE = 128
 
 
 def fit_terms(head: Head, support: Support) -> Head:
@@ -30,8 +33,11 @@ def fit_terms(head: Head, support: Support) -> Head:
     tensors, known = dict(head.tensors), support.labels != UNKNOWN
     for space in spaces_of(head.spec.terms):
         x = support.spaces[space]
-        tensors |= _named(space, fit_whitening(x[known], support.labels[known]))
-        examples = Examples(whiten(x, tensors, space), support.labels)
+        if space == local.SPACE:  # an augmented view's blur and tint would pass for good
+            examples = Examples(x[support.views == 0], support.labels[support.views == 0])
+        else:
+            tensors |= _named(space, fit_whitening(x[known], support.labels[known]))
+            examples = Examples(whiten(x, tensors, space), support.labels)
         for term in (TERMS[name] for name in head.spec.terms):
             if term.space == space and term.fit:
                 tensors |= _named(space, term.fit(examples, head.spec))
@@ -44,8 +50,14 @@ def _named(space: str, arrays: Arrays) -> Arrays:
 
 def terms_of(head: Head, support: Support) -> np.ndarray:
     """The terms of some rows, before they are weighted. [N, T, C]."""
-    whitened = {space: whiten(support.spaces[space], head.tensors, space) for space in spaces_of(head.spec.terms)}
-    evidence = Evidence(NUMPY, head.spec, head.tensors, whitened)
+    spec, batches = head.spec, np.array_split(np.arange(len(support)), -(-len(support) // ROWS_AT_ONCE))
+    placed = {
+        space: np.concatenate(
+            [place(NUMPY, support.spaces[space][rows], head.tensors, space, spec.classes) for rows in batches]
+        )
+        for space in spaces_of(spec.terms)
+    }
+    evidence = Evidence(NUMPY, spec, head.tensors, placed)
     measured = {
         name: TERMS[name].measure(evidence) if TERMS[name].space else support.measured[name] for name in head.spec.terms
     }
@@ -125,8 +137,8 @@ class Splitter:
         if not part.views.any():
             return part
         plain = self.support[self.originals[rows]]
-        spaces = {name: x + NOVELTY * (part.spaces[name] - x) for name, x in plain.spaces.items()}
+        spaces = {name: x + NOVELTY * (part.spaces[name] - x) for name, x in plain.spaces.items() if x.ndim == 2}
         for name, x in spaces.items():
             x *= np.linalg.norm(plain.spaces[name], axis=1, keepdims=True) / np.linalg.norm(x, axis=1, keepdims=True)
         measured = {name: x + NOVELTY * (part.measured[name] - x) for name, x in plain.measured.items()}
-        return replace(part, spaces=spaces, measured=measured)
+        return replace(part, spaces=part.spaces | spaces, measured=measured)

@@ -9,16 +9,16 @@ import numpy as np
 from fobor.errors import choose
 from fobor.head.ops import NUMPY, Array, Ops
 from fobor.head.scores import SCORES, spaces_of
+from fobor.head.spaces import place, space_input
 from fobor.head.spec import Arrays, Evidence, HeadSpec
-from fobor.head.terms import TERMS
-from fobor.head.whitening import space_input, whiten
+from fobor.head.terms import TERMS, local
 
 
 @dataclass(frozen=True)
 class Head:
     """A head's description and tensors. Calling it scores numpy features.
 
-    The model gives `projection` and `bias`, its final layer, and any text features. `low` and `high` are there where
+    The model gives any final layer, as `projection` and `bias`, and any text features. `low` and `high` are there where
     ReAct or BATS clip. `text_rows` [C] gives each class its row of the text features, or -1 if it has none, and is
     absent while they are in step. The rest are fitted.
     """
@@ -52,9 +52,10 @@ class ScoreOutput(NamedTuple):
 
 
 def forward(ops: Ops, spec: HeadSpec, fitted: Mapping[str, Array], features: Mapping[str, Array]) -> dict[str, Array]:
-    """`score` [B] and `probabilities` [B, C], then for explaining `terms` [B, T] and `patch_map` [B, P]."""
-    whitened = {space: whiten(space_input(ops, features, space), fitted, space) for space in spaces_of(spec.terms)}
-    evidence = gather_evidence(ops, spec, fitted, features)._replace(whitened=whitened)
+    """`score` [B] and `probabilities` [B, C], then for explaining `terms` [B, T] and the maps [B, P]."""
+    inputs = {space: space_input(ops, features, space) for space in spaces_of(spec.terms)}
+    placed = {space: place(ops, x, fitted, space, spec.classes) for space, x in inputs.items()}
+    evidence = gather_evidence(ops, spec, fitted, features)._replace(placed=placed)
     measured = {name: choose(TERMS, name, "term").measure(evidence) for name in spec.terms}
     if choose(SCORES, spec.score, "score").weighted:
         output = weigh(ops, class_terms(ops, measured, fitted), fitted)
@@ -63,19 +64,23 @@ def forward(ops: Ops, spec: HeadSpec, fitted: Mapping[str, Array], features: Map
     outputs = output.served(ops)
     if "patches" in features and "text" in fitted:
         outputs["patch_map"] = _patch_map(evidence, ops.argmax(output.class_logits))
+    if "local" in spec.terms:
+        # The term's centre is minus the log of the distance of a usual known photo's worst patches, which becomes 1.
+        usual = fitted["term_centres"][spec.terms.index("local")][None]
+        outputs["unfamiliar"] = ops.pick(placed[local.SPACE], ops.argmax(output.class_logits)) * ops.exp(usual)
     return outputs
 
 
 def gather_evidence(ops: Ops, spec: HeadSpec, fitted: Mapping[str, Array], features: Mapping[str, Array]) -> Evidence:
     """What the terms that need no fitting read."""
-    if "projection" not in fitted:
+    if "projection" not in fitted and "text" not in fitted:
         return Evidence(ops, spec, fitted, {}, features)
     pooled = features["pooled"]
     if "high" in fitted:
         pooled = ops.minimum(ops.maximum(pooled, fitted["low"]), fitted["high"])
     if spec.ash:
         pooled = _ash(ops, pooled, spec.ash)
-    embedding = pooled @ fitted["projection"].T + fitted["bias"]
+    embedding = pooled @ fitted["projection"].T + fitted["bias"] if "projection" in fitted else pooled
     if "text" in fitted:
         embedding = ops.mean(ops.unit(embedding), 1)
         return Evidence(ops, spec, fitted, {}, features, embedding, embedding @ fitted["text"].T)

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from fobor.head.spaces import SPACES
 from fobor.head.terms import TERMS
-from fobor.head.whitening import SPACES
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Score:
         )
         if self.weighted:
             return usable if "layers" in outputs else ()
-        return usable if usable == self.terms else ()
+        return usable if usable == self.terms and {"projection", "text"} & set(tensors) else ()
 
     @property
     def needs_rivals(self) -> bool:
@@ -35,7 +35,8 @@ class Score:
 
 SCORES = {
     "fused": Score(
-        ("name", "prompt", "patches", "global_match", "global_distance", "layers_match", "layers_distance"), True
+        ("name", "prompt", "patches", "global_match", "global_distance", "layers_match", "layers_distance", "local"),
+        True,
     ),
     "mcm": Score(("mcm",)),
     "gl-mcm": Score(("mcm", "best_patch")),

@@ -37,14 +37,14 @@ class Evidence(NamedTuple):
     ops: Ops
     spec: HeadSpec
     fitted: Mapping[str, Array]  # the head's tensors
-    whitened: Mapping[str, Array]  # [B, d] for each feature space
+    placed: Mapping[str, Array]  # the photos in each feature space, as `spaces.place` gives them
     features: Mapping[str, Array] = {}  # the encoder's outputs, each [B, V, ...]
     embedding: Array = None  # [B, D]: CLIP's unit feature, or a classifier's logits, averaged over the views
     logits: Array = None  # [B, C]: plain cosines for CLIP
 
 
 class Examples(NamedTuple):
-    """What a term is fitted on: whitened features [N, d], and labels that are classes or UNKNOWN."""
+    """What a term is fitted on: whitened features [N, d] or patches [N, P, W], with classes or UNKNOWN."""
 
     x: np.ndarray
     labels: np.ndarray

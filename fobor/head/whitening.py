@@ -7,11 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fobor.head.ops import Array, Ops
+from fobor.head.ops import Array
 
-# Each feature space, with the encoder output that it is made from: the pooled feature, and the mean patch token at two
-# depths, which holds texture.
-SPACES = {"global": "pooled", "layers": "layers"}
 # How far the covariance is drawn toward a sphere, and each channel's variance toward the mean one.
 SHRINKAGE = 0.85
 CHANNEL_FLOOR = 0.3
@@ -41,11 +38,6 @@ def fit_whitening(x: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     axes = residuals.T @ vectors / np.sqrt(spreads) if wide else vectors
     kept = (1 + (1 - SHRINKAGE) / SHRINKAGE * spreads * x.shape[1]) ** -0.5
     return {"centre": means.mean(0), "gain": gain, "axes": axes * np.sqrt(1 - kept)}
-
-
-def space_input(ops: Ops, features: Mapping[str, Array], space: str) -> Array:
-    """The mean over views, at unit length for each depth. [B, d]."""
-    return ops.reshape(ops.unit(ops.mean(features[SPACES[space]], 1)), -1)
 
 
 def whiten(x: Array, fitted: Mapping[str, Array], space: str) -> Array:

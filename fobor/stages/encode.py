@@ -8,9 +8,9 @@ from fobor.calib.support import Row, Support
 from fobor.head.forward import Head, gather_evidence
 from fobor.head.ops import NUMPY
 from fobor.head.scores import SCORES
+from fobor.head.spaces import SPACES, space_input
 from fobor.head.spec import Arrays
 from fobor.head.terms import TERMS
-from fobor.head.whitening import SPACES, space_input
 from fobor.runtime.engines.base import joined
 from fobor.runtime.streams import batched
 from fobor.stages.feature_store import FeatureStore, View

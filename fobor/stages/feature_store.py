@@ -70,7 +70,8 @@ class FeatureStore:
             for row in range(len(batch["pooled"])):
                 # Patch features are hundreds of times larger than the rest, and of unit length.
                 outputs = {
-                    name: x[row].astype(np.float16 if name == "patches" else x.dtype) for name, x in batch.items()
+                    name: x[row].astype(np.float16 if name in ("patches", "tokens") else x.dtype)
+                    for name, x in batch.items()
                 }
                 self._write(next(waiting), outputs)
                 yield outputs

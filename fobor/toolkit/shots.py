@@ -10,7 +10,7 @@ from fobor.calib.copies import find_copies
 from fobor.calib.folds import assign_folds
 from fobor.errors import FoborError
 from fobor.head.ops import NUMPY
-from fobor.head.whitening import space_input
+from fobor.head.spaces import space_input
 from fobor.progress import log, progress
 from fobor.runtime.photos.decode import extent
 from fobor.runtime.photos.depth import Extent, settle

@@ -1,7 +1,7 @@
 """Kernel ridge regression (Saunders et al., 1998) from the support set onto the classes. It fades to 0 away from them.
 
 With k(x, a) = exp(sharpness * (cos(x, a) - 1)), a photo's votes are k(x, anchors) @ (K + ridge * I)^-1 @ targets. A
-known photo's target is 1 for its class. An example of an unknown has -1 for every class.
+known photo's target is 1 for its class. An example of an unknown has a negative one for every class.
 """
 
 from functools import partial
@@ -13,6 +13,7 @@ from fobor.head.spec import UNKNOWN, Arrays, Evidence, Examples, HeadSpec, Term
 from fobor.head.whitening import class_means
 
 RIDGE = 0.1
+UNKNOWN_TARGET = -1.0
 MAX_ANCHORS = 1024
 
 
@@ -22,7 +23,7 @@ def _kernel(ops: Ops, x: Array, anchors: Array, spec: HeadSpec) -> Array:
 
 def _votes(space: str, evidence: Evidence) -> Array:
     anchors, votes = evidence.fitted[f"{space}_anchors"], evidence.fitted[f"{space}_votes"]
-    return _kernel(evidence.ops, evidence.whitened[space], anchors, evidence.spec) @ votes
+    return _kernel(evidence.ops, evidence.placed[space], anchors, evidence.spec) @ votes
 
 
 def choose_anchors(examples: Examples) -> Examples:
@@ -42,7 +43,7 @@ def choose_anchors(examples: Examples) -> Examples:
 def _fit(examples: Examples, spec: HeadSpec) -> Arrays:
     x, labels = choose_anchors(examples)
     anchors = NUMPY.unit(x)
-    targets = np.where(labels[:, None] == UNKNOWN, -1.0, labels[:, None] == np.arange(spec.classes))
+    targets = np.where(labels[:, None] == UNKNOWN, UNKNOWN_TARGET, labels[:, None] == np.arange(spec.classes))
     kernel = _kernel(NUMPY, anchors, anchors, spec)
     return {"anchors": anchors, "votes": np.linalg.solve(kernel + RIDGE * np.eye(len(kernel)), targets)}
 

@@ -11,7 +11,7 @@ from fobor.head.whitening import class_means
 
 
 def _closeness(space: str, evidence: Evidence) -> Array:
-    ops, x, means = evidence.ops, evidence.whitened[space], evidence.fitted[f"{space}_means"]
+    ops, x, means = evidence.ops, evidence.placed[space], evidence.fitted[f"{space}_means"]
     squared = ops.sum(x * x, keepdims=True) - 2 * (x @ means.T) + (means * means).sum(-1)
     return -ops.log(ops.maximum(squared, evidence.spec.constants["least_distance"]))
 

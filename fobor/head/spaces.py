@@ -1,0 +1,22 @@
+"""The feature spaces that photos are compared in, and how a photo is placed in one."""
+
+from collections.abc import Mapping
+
+from fobor.head.ops import Array, Ops
+from fobor.head.terms import local
+from fobor.head.whitening import whiten
+
+# Each space, with the encoder output that it is made from: the pooled feature; the mean patch token at two depths,
+# which holds texture; and each patch's own token at the first of those.
+SPACES = {"global": "pooled", "layers": "layers", local.SPACE: "tokens"}
+
+
+def space_input(ops: Ops, features: Mapping[str, Array], space: str) -> Array:
+    """The mean over views, at unit length for each depth: [B, d]. Patches are the plain view's: [B, P, W]."""
+    x = features[SPACES[space]]
+    return x[:, 0] if space == local.SPACE else ops.reshape(ops.unit(ops.mean(x, 1)), -1)
+
+
+def place(ops: Ops, x: Array, fitted: Mapping[str, Array], space: str, classes: int) -> Array:
+    """A whole photo is whitened: [B, d]. A patch is placed by its distance from each class: [B, P, C]."""
+    return local.distances(ops, x, fitted, classes) if space == local.SPACE else whiten(x, fitted, space)
