@@ -12,13 +12,13 @@ from fobor.calib.calibration import Calibration, Goal, Scored, calibration_from
 from fobor.calib.copies import BURST_DISTANCE, pairwise_distances
 from fobor.calib.cross_fitting import Splitter, fit_terms, terms_of
 from fobor.calib.fusion import fit_fusion
-from fobor.calib.outliers import centre_and_deviation, find_suspects
+from fobor.calib.outliers import find_suspects
 from fobor.calib.support import Role, Support
 from fobor.head.forward import Head, ScoreOutput, weigh
 from fobor.head.ops import NUMPY
 from fobor.head.scores import SCORES
+from fobor.head.spaces import SPACES
 from fobor.head.terms import TERMS
-from fobor.head.whitening import SPACES
 
 SYNTHETIC = (Role.SYNTHETIC, Role.SYNTHETIC_TEST)
 # A class really looks like a synthetic picture that lies as near to one of its photos as this share of photos lie to
@@ -30,8 +30,6 @@ FEWEST_VALIDATING = 5
 # To turn synthetic pictures away, the threshold may rise until it passes only this share of the known photos.
 LEAST_PASSING = 0.5
 NEAREST_OF = 2048
-# A held-out head lacks one of a class's n photos, which lowers its scores by about this many deviations over n.
-HELD_OUT_HANDICAP = 1.2
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,6 @@ def fit(
         head, rows, values, suspects = _fit_weighted(splitter, head, keep_suspects, keep_head)
         held_out = weigh(NUMPY, values, head.tensors).served(NUMPY)
         source = "cross-fitted" if splitter.can_hold_out else "views"
-        if splitter.can_hold_out and head.spec.classes > 1:
-            held_out["score"] += _handicaps(splitter, rows, held_out["score"])
     else:
         rows = np.flatnonzero(support.photos(Role.TRAINING, Role.UNKNOWN))
         held_out, source = outputs_of(head, support[rows]), "cross-fitted"
@@ -152,20 +148,6 @@ def _fit_weighted(
         tensors = {name: array.astype(np.float32) for name, array in weights.items()}
         head = fit_terms(Head(head.spec, head.tensors | tensors), support[learned])
     return head, rows, terms, suspects
-
-
-def _handicaps(splitter: Splitter, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """What the shipped head would add to each held-out score, for having all of its class's photos.
-
-    It is the votes among rival classes that gain by those, so one class has no handicap to speak of.
-    """
-    support = splitter.support
-    known = support.roles[rows] == Role.TRAINING
-    labels = support.labels[rows[known]]
-    distinct = np.bincount(labels[np.unique(splitter.groups[rows[known]], return_index=True)[1]])
-    handicaps = np.zeros_like(scores)
-    handicaps[known] = HELD_OUT_HANDICAP * centre_and_deviation(scores[known])[1] / distinct[labels]
-    return handicaps
 
 
 def _unfitted(head: Head, support: Support, terms: Collection[str]) -> Head:

@@ -17,7 +17,7 @@ SEPARATION_POWER = 2
 # the rivals. With this many classes such a term gets no more credit than the best other term, and so in proportion.
 CLASSES_AT_PAR = 4
 # This many examples of unknowns count for as much as the rivals.
-EXAMPLES_AT_PAR = 8
+EXAMPLES_AT_PAR = 4
 
 
 def fit_fusion(
