@@ -46,7 +46,7 @@ class TrainingView:
 def view_training(source: PathLike, photo: Source, label: str | None, output: PathLike | None) -> TrainingView:
     model = Model.open(source)
     manifest, texts = model.manifest, model.texts()
-    check("text" in texts, "a classifier has no prompts to explain. Explain its bundle.")
+    check("text" in texts, "this model has no prompts to explain. Explain its bundle.")
     folder = Path(os.path.abspath(photo)).parent.name if isinstance(photo, str | os.PathLike) else None
     check(
         bool(label) or folder in manifest.classes, "the photo's folder is not named after a class. Pass --label CLASS."

@@ -63,5 +63,6 @@ METHODS = {
     "mambo": Method(_mambo, self_calibrated=True, background_prompt=True, published={"entropy_weight": 0.2}),
     "fa": Method(_forced, published={"entropy_weight": 0, "initial_words": TEMPLATE_WORDS, "epochs": 50, "batch": 160}),
     "zero-shot": Method(),
+    "features": Method(),
     "classifier": Method(),
 }

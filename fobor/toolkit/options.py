@@ -11,15 +11,26 @@ from fobor.toolkit.methods import METHODS, Method
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.settings import Settings
 
+TIMM_PREFIX = "timm/"
+DEFAULT, CLIP = "ViT-B-16-SigLIP2", "ViT-B-16"
+SMALL, SMALL_SIZE = "timm/vit_small_patch14_dinov2.lvd142m", 168
+# The methods that have no prompts.
+TEXTLESS = ("features", "classifier")
+
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """`settings` change the recipe's by name. `prompts` is a research program's checkpoint, used in place of tuning."""
+    """`settings` change the recipe's by name. `prompts` is a research program's checkpoint, used in place of tuning.
 
-    method: str = "locoop"
+    A `method`, `backbone` or `size` that is not given is filled in from the other options.
+    """
+
+    method: str = ""
     fobor: bool = True
     recipe: str = "auto"
-    backbone: str = "ViT-B-16"
+    backbone: str = ""
+    small: bool = False
+    size: int | None = None
     weights: PathLike | None = None
     epochs: int | None = None
     seed: int = 0
@@ -33,6 +44,15 @@ class TrainOptions:
     device: str = "auto"
 
     def __post_init__(self) -> None:
+        check(not (self.small and self.backbone), "--small is short for a backbone. Pass it or --backbone.")
+        for name, value in self._defaults().items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+        has_text, needs_text = not self.backbone.startswith(TIMM_PREFIX), self.method not in TEXTLESS
+        check(
+            has_text or not needs_text,
+            f"{self.backbone} has no text tower for --method {self.method}. Leave it out, or use classifier.",
+        )
+        check(needs_text or not has_text, f"--method {self.method} needs --backbone timm/NAME, such as {SMALL}.")
         check(0 <= self.seed < 2**32, f"the seed is {self.seed}. Use 0 to {2**32 - 1}.")
         check(self.shots is None or self.shots >= 1, f"shots is {self.shots}. Use 1 or more.")
         for name in ("weights", "class_names", "val", "frame", "prompts"):
@@ -41,6 +61,17 @@ class TrainOptions:
         Preprocessing(frame=self.frame or "crop", region=self.region)
         for option, reason in self._without_effect():
             raise FoborError(f"{option} has no effect {reason}. Leave it out.")
+
+    def _defaults(self) -> dict[str, Any]:
+        """Published recipes, other programs' prompts and a lone weights file are for OpenAI's CLIP."""
+        is_clips = self.recipe == "paper" or self.prompts or self.weights
+        backbone = self.backbone or (SMALL if self.small else CLIP if is_clips else DEFAULT)
+        method = "features" if backbone.startswith(TIMM_PREFIX) else "locoop"
+        return {
+            "backbone": backbone,
+            "method": method,
+            "size": SMALL_SIZE if self.small and self.size is None else self.size,
+        }
 
     def changes(self) -> dict[str, Any]:
         """All that these options change in the recipe's settings."""
@@ -51,13 +82,15 @@ class TrainOptions:
         """Each option that another makes pointless, with the reason."""
         method = choose(METHODS, self.method, "method")
         settings = settings_for(method, self.recipe, 2, 2, self.changes())
+        if self.class_names and self.method == "features":
+            yield "--class-names", "with a backbone that has no text tower"
         if self.prompts and not method.class_loss:
             yield "--prompts", f"with --method {self.method}"
         if self.prompts or not method.class_loss:
             reason = f"with {'--prompts' if self.prompts else f'--method {self.method}'}, which tunes nothing"
             asked = {"--no-fobor": not self.fobor, "--recipe": self.recipe != "auto", "--epochs": self.epochs}
             yield from ((option, reason) for option, given in asked.items() if given)
-            used = {"negative_labels": self.method != "classifier", "name_position": self.prompts}
+            used = {"negative_labels": self.method not in TEXTLESS, "name_position": self.prompts}
             yield from ((f"--set {name}", reason) for name in self.settings if not used.get(name))
             return
         if not self.fobor and not Settings().changed(method.published).fobor:

@@ -26,11 +26,15 @@ from fobor.toolkit.features import FeatureFeed, ViewEncoder
 from fobor.toolkit.methods import METHODS, Method
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, Model, ModelManifest, Shot
 from fobor.toolkit.options import TrainOptions
-from fobor.toolkit.pretrained import Pretrained, choose_classifier, choose_clip
+from fobor.toolkit.pretrained import Pretrained, choose_clip
+from fobor.toolkit.pretrained_timm import choose_classifier, choose_encoder
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.shots import collect, with_folds, with_levels
 from fobor.toolkit.tuning import Feed, Texts, Tuner
+
+# Some feature encoders were last trained on large photos, which would cost several times as much for little.
+LARGEST_OWN_SIZE, USUAL_SIZE = 384, 224
 
 
 def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
@@ -46,11 +50,10 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     dataset = read(data, options.val, options.shots, options.seed)
     words = () if is_classifier else datasets.read_words(dataset.classes, options.class_names)
     imported = read_prompts(options.prompts) if options.prompts else None
-    pretrained = (choose_classifier if is_classifier else choose_clip)(
-        options.backbone, str(options.weights) if options.weights else None
-    )()
+    pretrained = _pretrained(options)
     classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
-    frame = options.frame or pretrained.preprocessing.frame
+    # One class is often a part to inspect, whose ends a crop would cut off.
+    frame = options.frame or ("whole" if len(dataset.classes) == 1 else pretrained.preprocessing.frame)
     preprocessing = with_margin(replace(pretrained.preprocessing, frame=frame, region=options.region))
 
     with MODELS.staging(Path(output)) as folder, DecodePool() as pool:
@@ -70,7 +73,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
         settings = settings_for(method, options.recipe, len(classes), len(training), changes)
         save_weights(pretrained.weights, folder / BACKBONE_WEIGHTS)
         texts: dict[str, Tensor] = {}
-        if not is_classifier:
+        if pretrained.text:
             prompts = Prompts(pretrained, words, settings, device)
             texts = fixed_texts(prompts, method, options.seed, imported)
             if method.class_loss and len(classes) > 1 and not imported:
@@ -115,6 +118,14 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     return Model.open(output)
 
 
+def _pretrained(options: TrainOptions) -> Pretrained:
+    load = {"classifier": choose_classifier, "features": choose_encoder}.get(options.method, choose_clip)
+    pretrained = load(options.backbone, str(options.weights) if options.weights else None)()
+    is_large = pretrained.spec.family == "plain-vit" and pretrained.spec.size > LARGEST_OWN_SIZE
+    size = USUAL_SIZE if is_large and options.size is None else options.size
+    return pretrained if size is None else pretrained.resized(size)
+
+
 def fixed_texts(
     prompts: Prompts, method: Method, seed: int, imported: tuple[Tensor, Tensor | None] | None = None
 ) -> dict[str, Tensor]:
@@ -142,7 +153,7 @@ def tuned_texts(tuner: Tuner, feed: Feed, shots: list[Shot], checkpoint: Path | 
     count = tuner.settings.folds if (folds >= 0).any() else 0
     members = np.stack([np.ones(len(shots), bool), *((folds < 0) | (folds % count != fold) for fold in range(count))])
     contexts = tuner.tune(feed, labels, members, checkpoint)
-    text, *fold_texts = (tuner.prompts.tuned(context) for context in contexts)
+    text, *fold_texts = map(tuner.features, contexts)
     return {"context": contexts[0], "text": text} | ({"fold_text": torch.stack(fold_texts)} if fold_texts else {})
 
 

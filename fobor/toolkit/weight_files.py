@@ -165,3 +165,18 @@ def classifier_from_file(name: str, file: WeightFile) -> tuple[Any, dict[str, An
     if isinstance(numbers := said.get("class_to_idx"), dict):
         names = sorted(numbers, key=numbers.__getitem__)
     return model, built_with, tuple(map(str, names))
+
+
+def encoder_from_file(name: str, file: WeightFile) -> tuple[Any, dict[str, Any]]:
+    """As `classifier_from_file`, with no head. The file may have one or not."""
+    import timm
+
+    bare = build_timm(name.partition(".")[0], {"num_classes": 0})
+    state = file.state([next(iter(bare.state_dict()))])
+    if set(state) - set(bare.state_dict()):
+        model, built_with, _ = classifier_from_file(name, file)
+        model.reset_classifier(0)
+        return model, built_with
+    _load_state(bare, state)
+    bare.pretrained_cfg = timm.models.get_pretrained_cfg(name).to_dict()
+    return bare, {}
