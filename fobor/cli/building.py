@@ -34,10 +34,14 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
 @click.command()
 @click.argument("data", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, metavar="MODEL", help="The model folder to write.")
-@click.option("--method", help="locoop (default), coop, sct, mambo, fa, zero-shot or classifier.")
+@click.option("--method", help="locoop (default), coop, sct, mambo, fa, zero-shot, features or classifier.")
 @click.option("--no-fobor", is_flag=True, help="The host method alone, without ABS and CFR.")
 @click.option("--recipe", help="auto (default), or paper for the published training.")
-@click.option("--backbone", help="An open_clip name (default ViT-B-16), or timm/NAME for a classifier.")
+@click.option("--backbone", help="An open_clip name (default ViT-B-16-SigLIP2), or timm/NAME, which has no text.")
+@click.option("--small", is_flag=True, help="A small, quick encoder for small devices. It does not read class names.")
+@click.option(
+    "--size", type=int, metavar="PIXELS", help="The side that photos are reduced to, such as 448 for fine defects."
+)
 @click.option(
     "--weights", metavar="TAG_OR_FILE", help="Default: the backbone's first tag, which is OpenAI's where they made one."
 )
@@ -46,7 +50,7 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
 @click.option("--shots", type=int, help="Use a sample of this many photos a class.")
 @click.option("--class-names", type=PATH, help='A file of "folder,words" lines.')
 @click.option("--val", type=PATH, help="Class folders of more known photos, used only for the threshold.")
-@click.option("--frame", help="crop keeps the central square, and whole all of the photo. Default: the backbone's own.")
+@click.option("--frame", help="crop keeps the central square, and whole all of the photo. Default: the backbone's way.")
 @click.option(
     "--region", callback=_region, metavar="L,T,R,B", help="Use only this part of every photo, as shares of it."
 )
@@ -87,12 +91,17 @@ def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
 @click.option("--precision", help="auto (default: int8 for a CPU, fp16 for a GPU), fp32, fp16 or int8.")
 @click.option("--fast", is_flag=True, help="A smaller input: more speed, for a little accuracy.")
 @click.option("--all-patches", is_flag=True, help="Never merge a ViT's patches: slower, with a finer heat map.")
+@click.option(
+    "--inspect/--no-inspect",
+    default=None,
+    help="Check each patch for small defects. Default: for one class whose photos are alike.",
+)
 @click.option("--trt", is_flag=True, help="Also build a TensorRT engine.")
 @click.option("--compute-capability", metavar="X.Y", help="Build that engine for another GPU, with TensorRT-RTX.")
-def export(model: str, output: str, **options: Any) -> None:
+def export(model: str, output: str, inspect: bool | None, **options: Any) -> None:
     """Make a self-contained bundle from MODEL, and check it against PyTorch."""
     started = time.perf_counter()
-    bundle = fobor.export_bundle(model, output, **given(options))
+    bundle = fobor.export_bundle(model, output, inspect=inspect, **given(options))
     kind = f"{bundle.manifest.score}, {bundle.manifest.precision}, {bundle.size / 1e6:.0f} MB"
     say(f"Wrote the bundle {output} ({kind}) in {time.perf_counter() - started:.0f} s.")
 

@@ -14,21 +14,21 @@ from fobor.calib.fit import Fit, fit
 from fobor.calib.metrics import auroc
 from fobor.calib.support import Support
 from fobor.errors import FoborError, check
-from fobor.export import graph as graphs
+from fobor.export.converting import RANGE_VIEWS, save_encoder
 from fobor.export.inheritance import Inheritance
+from fobor.export.inspection import MOST_PHOTOS, inspects
 from fobor.export.options import ExportOptions
 from fobor.export.parity import Trial, run_encoder
 from fobor.export.plan import Plan, make_plan
-from fobor.export.quantise import quantise
 from fobor.export.sources import Sources
 from fobor.export.token_merging import MEASURED_PHOTOS, with_less_work
 from fobor.head.forward import Head
 from fobor.head.scores import SCORES
 from fobor.network.encoder import Encoder
 from fobor.precisions import EXACT, PRECISIONS
-from fobor.progress import log, progress
+from fobor.progress import log
 from fobor.runtime import bundle as files
-from fobor.runtime.bundle import BUNDLES, INPUT, Bundle, Manifest
+from fobor.runtime.bundle import BUNDLES, Bundle, Manifest
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs, joined
 from fobor.runtime.engines.pool import EnginePool
@@ -39,10 +39,9 @@ from fobor.runtime.probe import disagreement, probe_pixels
 from fobor.stages.compose import compose
 from fobor.stages.feature_store import FeatureStore, NotFiniteError, check_finite
 from fobor.stages.summary import describe, review
-from fobor.storage import PathLike, digest, file_digest
+from fobor.storage import PathLike, digest
 from fobor.toolkit.model import Model
 
-RANGE_VIEWS = 16
 FEWEST_TO_CHOOSE_BY = 10
 # How far a float32 bundle's scores may lie from PyTorch's, as a share of the spread of known photos' scores.
 EXACT_DRIFT = 0.01
@@ -59,8 +58,10 @@ def export_bundle(model: PathLike, output: PathLike, **keywords: Any) -> Bundle:
     BUNDLES.check_replaceable(output)
     limit_torch()
     opened = Model.open(model)
-    plain = make_plan(opened, options)
+    plain = make_plan(opened, options, inspecting := inspects(opened, options))
     sources = Sources.of(opened, plain.preprocessing, Walk(options.unknown))
+    if inspecting:
+        sources = sources.capped(MOST_PHOTOS // len(opened.manifest.classes))
     with BUNDLES.locked(output):
         inheritance = Inheritance.at(output, opened.id, options)
         light = with_less_work(plain, [sources.pixels(row.key) for row in sources.known(MEASURED_PHOTOS)])
@@ -98,7 +99,8 @@ class _Export:
     def run(self) -> None:
         plan, options, trained = self.plan, self.options, self.model.manifest
         log.info("Exporting for a %s in %s.", plan.target, self.precision)
-        graph = self._save_encoder()
+        known = [self.sources.pixels(row.key) for row in self.sources.known(RANGE_VIEWS)]
+        graph = save_encoder(plan.encoder, plan.weights, self.precision, plan.target, known, self.folder)
         engines = self._open(graph)
         store = self.sources.store(graph.id, engines.map)
         heads = [self.sources.clipped(head, store, options) for head in plan.heads]
@@ -144,26 +146,6 @@ class _Export:
             BUNDLES.seal(self.folder, replace(manifest, engine_built_for=self._build_engine()))
         for line in describe(calibration):
             log.info("%s", line)
-
-    def _save_encoder(self) -> Graph:
-        encoder, side = self._converted(), self.plan.preprocessing.side
-        example, weights = torch.zeros(2, side, side, 3, dtype=torch.uint8), self.folder / files.ENCODER_WEIGHTS
-        path, spec = self.folder / files.ENCODER_GRAPH, encoder.spec
-        proto = graphs.convert(encoder, {INPUT: example}, spec.outputs, encoder.backbone, weights)
-        path.write_bytes(proto.SerializeToString())
-        name = digest(file_digest(path), file_digest(weights))
-        return Graph(path, name, spec.outputs, side, self.plan.views, self.precision, msgspec.to_builtins(spec))
-
-    def _converted(self) -> Encoder:
-        plan, precision = self.plan, PRECISIONS[self.precision]
-        encoder = Encoder(replace(plan.encoder, half=precision.half), plan.weights)
-        if not precision.quantised:
-            return encoder
-        known = [self.sources.pixels(row.key) for row in self.sources.known(max(1, RANGE_VIEWS // plan.views))]
-        # The probe's patterns widen the ranges for photos unlike the known ones.
-        photos = np.concatenate([known, probe_pixels(plan.preprocessing.side)])
-        batches = np.array_split(photos, -(-len(photos) * plan.views // 4))
-        return Encoder(*quantise(encoder, progress(batches, "Measuring ranges", "batches"), plan.target))
 
     def _open(self, graph: Graph) -> EnginePool:
         """On a GPU, PyTorch runs the encoder at once, where TensorRT would first build for minutes."""

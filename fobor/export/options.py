@@ -16,7 +16,8 @@ class ExportOptions:
     """`react` is a percentile and `react_level` a value; `bats` is in deviations; `ash` is the percentage dropped.
 
     `unknown` holds examples of unknown photos. `target` defaults to the kind of this machine. With `fresh`, nothing is
-    kept of what an earlier bundle in the same place was taught.
+    kept of what an earlier bundle in the same place was taught. `inspect` adds the term that looks at each patch, and
+    by default the training photos decide.
     """
 
     score: str = "auto"
@@ -36,6 +37,7 @@ class ExportOptions:
     precision: str = "auto"
     fast: bool = False
     all_patches: bool = False
+    inspect: bool | None = None
     trt: bool = False
     compute_capability: str | None = None
 

@@ -12,6 +12,7 @@ from fobor.head.forward import Head
 from fobor.head.scores import SCORES, constants_of, reads
 from fobor.head.spec import Arrays, HeadSpec
 from fobor.head.terms import TERMS
+from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import EncoderSpec
 from fobor.network.views import draw_views
 from fobor.precisions import EXACT
@@ -22,7 +23,7 @@ from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.model import Model
 
 HOW_TO_GET = {
-    "text": "a CLIP model",
+    "text": "a model with a text tower, such as the default",
     "background": "a model trained with --method mambo",
     "negatives": "a model trained with --set negative_labels=10000",
 }
@@ -52,7 +53,7 @@ class Plan:
         return 1 + len(self.encoder.views)
 
 
-def make_plan(model: Model, options: ExportOptions) -> Plan:
+def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> Plan:
     require("cpu", "onnxruntime")
     manifest, weights = model.manifest, model.weights()
     on_gpu = options.trt or options.target == "gpu" or (options.target is None and bool(gpus()))
@@ -64,11 +65,12 @@ def make_plan(model: Model, options: ExportOptions) -> Plan:
     tensors = model_tensors(weights, model.texts())
     force = manifest.settings["force"] if manifest.method == "fa" else 0.0
     spec = HeadSpec("", len(manifest.classes), (), options.temperature, manifest.logit_scale, force=force)
-    if options.ash is not None:
-        width = tensors["projection"].shape[1]
+    if options.ash is not None and (final := tensors.get("projection", tensors.get("text"))) is not None:
+        width = final.shape[1]
         spec = replace(spec, ash=max(1, width - round(width * options.ash / 100)))
-    scores = _scores(options, tensors, manifest.encoder.outputs, spec.classes)
-    heads = tuple(unfitted_head(score, spec, tensors, manifest.encoder.outputs) for score in scores)
+    outputs = (*manifest.encoder.outputs, *(["tokens"] if inspects else []))
+    scores = _scores(options, tensors, outputs, spec.classes)
+    heads = tuple(unfitted_head(score, spec, tensors, outputs) for score in scores)
     weighted = SCORES[scores[0]].weighted
     _check_effects(options, heads[0], manifest.encoder.family, manifest.backbone)
 
@@ -77,16 +79,18 @@ def make_plan(model: Model, options: ExportOptions) -> Plan:
     preprocessing = manifest.preprocessing if options.tta else replace(manifest.preprocessing, margin=0)
     encoder = replace(
         manifest.encoder,
-        outputs=tuple(name for name in manifest.encoder.outputs if name in wanted),
+        outputs=tuple(name for name in outputs if name in wanted),
         margin=preprocessing.margin,
         views=draw_views(manifest.seed) if options.tta else (),
     )
     # Only a weighted score is refitted to merged features, and fp32 is the model that the others are compared with.
-    may_merge = encoder.family == "vit" and weighted and options.precision != EXACT and not options.all_patches
+    may_merge = (
+        encoder.family in MERGING_FAMILIES and weighted and options.precision != EXACT and not options.all_patches
+    )
     return Plan(
         "gpu" if on_gpu else "cpu",
         _precisions(options, on_gpu, weights),
-        "fast" if options.fast else "free" if may_merge else "none",
+        "fast" if options.fast else "free" if may_merge and not inspects else "none",
         preprocessing,
         encoder,
         weights,
@@ -137,7 +141,8 @@ def _scores(options: ExportOptions, tensors: Arrays, outputs: tuple[str, ...], c
         return names if options.unknown and not SCORES[names[0]].weighted else names[:1]
     choose({"auto": None, **SCORES}, options.score, "score")
     if not SCORES[options.score].terms_for(tensors, outputs):
-        need = next(need for name in SCORES[options.score].terms for need in TERMS[name].needs if need not in tensors)
+        needs = (need for name in SCORES[options.score].terms for need in TERMS[name].needs if need not in tensors)
+        need = next(needs, "text")
         check(False, f"--score {options.score} needs {HOW_TO_GET.get(need, HOW_TO_GET['text'])}. Use --score auto.")
     check(
         usable(options.score),
@@ -149,12 +154,16 @@ def _scores(options: ExportOptions, tensors: Arrays, outputs: tuple[str, ...], c
 def _check_effects(options: ExportOptions, head: Head, family: str, backbone: str) -> None:
     """An option that would change nothing is an error."""
     spec, weighted = head.spec, SCORES[head.spec.score].weighted
+    merges = family in MERGING_FAMILIES
+    check(merges or not options.fast, f"--fast works on plain ViT backbones, not on {backbone}. Leave it out.")
     check(
-        family == "vit" or not options.fast, f"--fast works on CLIP's ViT backbones, not on {backbone}. Leave it out."
+        merges or not options.all_patches,
+        f"--all-patches stops plain ViT backbones from merging patches, which {backbone} never does. Leave it out.",
     )
     check(
-        family == "vit" or not options.all_patches,
-        f"--all-patches stops CLIP's ViT backbones from merging patches, which {backbone} never does. Leave it out.",
+        "projection" in head.tensors or "text" in head.tensors or not options.shapes,
+        f"--react, --bats and --ash act on what enters a final layer or meets text, and {backbone} is used with "
+        "neither. Leave them out.",
     )
     check(
         spec.temperature == 1 or any(TERMS[name].tempered for name in spec.terms if spec.classes > 1 or not weighted),

@@ -60,10 +60,19 @@ class Sources:
                 log.warning("Left out %s: it is the known photo %s.", os.fspath(path), shots[key].name)
         by_key = {row.key: pixels for row, pixels in held.items()}
         return cls(
-            [*_capped(map(row_of, shots.values())), *held],
+            [*map(row_of, shots.values()), *held],
             lambda key: by_key[key] if key in by_key else model.pixels(shots[key], preprocessing.margin),
             {key: shot.fold for key, shot in shots.items()},
-        )
+        ).capped(MOST_A_CLASS)
+
+    def capped(self, most: int) -> "Sources":
+        """With at most that many photos of a class in each role, chosen by their keys and so in effect at random."""
+        kinds: defaultdict[tuple[int, int], list[Row]] = defaultdict(list)
+        for row in sorted(self.rows):
+            kinds[row.label, row.role].append(row)
+        if large := sum(len(members) > most for members in kinds.values()):
+            log.info("%d classes have over %d photos, so a sample of that many is used.", large, most)
+        return replace(self, rows=[row for members in kinds.values() for row in members[:most]])
 
     def including(self, pictures: Mapping[str, np.ndarray]) -> "Sources":
         """With more pixels to be had, by these keys."""
@@ -117,13 +126,3 @@ class Sources:
             )
 
         return reduce(add, (part(fold, members) for fold, members in by_prompts.items()))
-
-
-def _capped(rows: Iterable[Row]) -> list[Row]:
-    """At most MOST_A_CLASS of a class in each role, chosen by their keys and so in effect at random."""
-    kinds: defaultdict[tuple[int, int], list[Row]] = defaultdict(list)
-    for row in sorted(rows):
-        kinds[row.label, row.role].append(row)
-    if large := sum(len(members) > MOST_A_CLASS for members in kinds.values()):
-        log.info("%d classes have over %d photos, so a sample of that many is used.", large, MOST_A_CLASS)
-    return [row for members in kinds.values() for row in members[:MOST_A_CLASS]]

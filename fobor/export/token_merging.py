@@ -1,30 +1,43 @@
-"""Less work a photo for CLIP's ViTs: token merging in the later blocks, and with --fast a reduced input."""
+"""Less work a photo for ViTs: token merging in the later blocks, and with --fast a reduced input."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fobor.export.plan import Plan
-from fobor.network.backbones.vit import regrid
+from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import Encoder
 from fobor.network.merging import SHARPNESS
 from fobor.network.transformer import unit
 from fobor.progress import log
 from fobor.stages.augment import augment
 
-# Twelfths of the depth -> the share of the patches that is left from there on. Merging sooner or harder loses
-# what tells crowded photos apart.
-SCHEDULE = {6: 0.816, 7: 0.653, 9: 0.408}
+
+class Merging(NamedTuple):
+    """`schedule` maps twelfths of the depth to the share of the patches that is left from there on.
+
+    It is free while it moves features by less than `free_change` of their variance over the known photos. On the
+    hardest of the benchmark's tasks, that much costs under a point of AUROC.
+    """
+
+    schedule: dict[int, float]
+    free_change: float
+
+
+# Merging sooner or harder loses what tells crowded photos apart.
+MERGING = {
+    "vit": Merging({6: 0.816, 7: 0.653, 9: 0.408}, 0.04),
+    "siglip": Merging({6: 0.816, 7: 0.612, 9: 0.367}, 0.15),
+    "plain-vit": Merging({6: 0.816, 7: 0.653, 9: 0.408}, 0.15),
+}
 FEWEST_GROUPS = 24
 # --fast keeps this share of the patches a side: 10 of 14.
 FAST_GRID_SHARE = 0.72
 MEASURED_PHOTOS = 16
-# Merging counts as free while it moves features by less than this share of their variance over the known photos.
-# On the hardest of the benchmark's tasks, this much costs about one point of AUROC.
-FREE_CHANGE = 0.04
 
 
 def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
@@ -40,7 +53,7 @@ def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
     # A shift common to all photos does no harm, since the head is fitted on the shifted features.
     change = float((_pooled(light, photos) - whole).var(0).sum() / whole.var(0).sum().clamp(min=1e-12))
     cost = f"moves features by {change:.0%} of their variance over the known photos"
-    if not (fast or change <= FREE_CHANGE):
+    if not (fast or change <= MERGING[plan.encoder.family].free_change):
         log.info("Keeping all patches, since merging them %s.", cost)
         return plan
     log.info("%s leaves %.0f%% of the work, and %s.", "--fast" if fast else "Merging patches", 100 * work, cost)
@@ -51,7 +64,7 @@ def _merged(plan: Plan) -> Plan:
     options = plan.encoder.options
     patches = left = options["grid"] ** 2
     merges = {}
-    for twelfths, share in SCHEDULE.items():
+    for twelfths, share in MERGING[plan.encoder.family].schedule.items():
         block, groups = options["depth"] * twelfths // 12, max(FEWEST_GROUPS, round(share * patches))
         if groups < left and block < options["depth"] - 1:
             merges[block] = left = groups
@@ -69,7 +82,10 @@ def _smaller(plan: Plan) -> Plan:
     return replace(
         plan,
         encoder=replace(plan.encoder, options={**options, "grid": grid}, reduced=grid * options["patch"]),
-        weights={**plan.weights, "positions": regrid(plan.weights["positions"], grid)},
+        weights={
+            **plan.weights,
+            "positions": MERGING_FAMILIES[plan.encoder.family].regrid(plan.weights["positions"], grid),
+        },
     )
 
 

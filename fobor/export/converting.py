@@ -1,0 +1,48 @@
+"""A torch encoder as a graph on disk, in one of the precisions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from fobor.export import graph as graphs
+from fobor.export.quantise import quantise
+from fobor.network.encoder import Encoder, EncoderSpec
+from fobor.precisions import PRECISIONS
+from fobor.progress import progress
+from fobor.runtime.bundle import ENCODER_GRAPH, ENCODER_WEIGHTS, INPUT
+from fobor.runtime.engines.base import Graph
+from fobor.runtime.probe import probe_pixels
+from fobor.storage import digest, file_digest
+
+RANGE_VIEWS = 16
+
+
+def save_encoder(
+    spec: EncoderSpec,
+    weights: dict[str, Tensor],
+    precision: str,
+    target: str,
+    known: Sequence[np.ndarray],
+    folder: Path,
+) -> Graph:
+    """int8 takes its ranges from the first few `known` photos."""
+    encoder, views, side = (
+        Encoder(replace(spec, half=PRECISIONS[precision].half), weights),
+        1 + len(spec.views),
+        len(known[0]),
+    )
+    if PRECISIONS[precision].quantised:
+        # The probe's patterns widen the ranges for photos unlike the known ones.
+        photos = np.concatenate([known[: max(1, RANGE_VIEWS // views)], probe_pixels(side)])
+        batches = np.array_split(photos, -(-len(photos) * views // 4))
+        encoder = Encoder(*quantise(encoder, progress(batches, "Measuring ranges", "batches"), target))
+    example, path = torch.zeros(2, side, side, 3, dtype=torch.uint8), folder / ENCODER_GRAPH
+    proto = graphs.convert(encoder, {INPUT: example}, spec.outputs, encoder.backbone, folder / ENCODER_WEIGHTS)
+    path.write_bytes(proto.SerializeToString())
+    name = digest(file_digest(path), file_digest(folder / ENCODER_WEIGHTS))
+    return Graph(path, name, spec.outputs, side, views, precision, msgspec.to_builtins(encoder.spec))
