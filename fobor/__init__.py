@@ -1,5 +1,6 @@
 """Few-shot detectors that name the classes they know and say "unknown" for all else."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -48,4 +49,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'fobor' has no attribute '{name}'")
     module, needs = _PUBLIC[name]
     require("train", *needs)
+    if "torch" in needs and "OMP_WAIT_POLICY" not in os.environ:
+        # torch's idle threads spin 300,000 times before they sleep, which starves its busy ones where cores are shared.
+        # OpenMP reads this as torch loads.
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     return getattr(import_module(f"fobor.{module}"), name)
