@@ -10,10 +10,12 @@ import click
 import numpy as np
 
 from bench.study.episodes import WITHOUT_FOBOR, Episode, Training
-from bench.study.features import Features, Task
+from bench.study.features import Features, Task, sample_of
 from bench.study.relevances import RELEVANCES
 from bench.verdicts import OPEN_SET
 from fobor.head.scores import SCORES
+from fobor.toolkit.options import DEFAULT
+from fobor.toolkit.pretrained import choose_clip
 
 Measure = Callable[[Episode], dict[str, float]]
 Table = Iterator[tuple[str, Measure]]
@@ -155,9 +157,11 @@ def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) 
 @click.argument("tables", type=click.Choice(list(TABLES)), nargs=-1, required=True)
 @click.option("--seeds", default=3, show_default=True)
 @click.option("--tasks", "names", default=",".join(OPEN_SET), show_default=True)
-def main(folder: Path, tables: tuple[str, ...], seeds: int, names: str) -> None:
+@click.option("--backbone", default=DEFAULT, show_default=True)
+def main(folder: Path, tables: tuple[str, ...], seeds: int, names: str, backbone: str) -> None:
     logging.basicConfig(format="%(message)s")
-    features, tasks = Features(), [Task((folder / name).resolve()) for name in names.split(",")]
+    tasks = [Task((folder / name).resolve()) for name in names.split(",")]
+    features = Features(choose_clip(backbone, None)(), sample_of(tasks))
     for table in tables:
         print(f"\n{table}: near FPR95 / AUROC / accuracy\n")
         print_table(TABLES[table](), tasks, features, seeds)

@@ -25,7 +25,7 @@ from fobor.head.forward import Head
 from fobor.head.spec import HeadSpec
 from fobor.network.weights import save_weights
 from fobor.storage import digest
-from fobor.toolkit.features import OUTPUTS, PLAIN
+from fobor.toolkit.features import PLAIN
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Shot
 from fobor.toolkit.naming import words_of
@@ -102,12 +102,16 @@ class Episode:
         return settings_for(method, training.recipe, len(self.names), len(self.known), training.changes)
 
     def folded(self, training: Training) -> list[Shot]:
+        if not METHODS[training.method].class_loss:
+            return self.known
         layers = self.features.store([(shot.key, PLAIN) for shot in self.known])["layers"]
         return with_folds(self.known, layers, self.settings(training).folds)
 
     def texts(self, training: Training) -> dict[str, Tensor]:
         """The model's text features. They are cached by all that they depend on."""
         method, clip, settings = METHODS[training.method], self.features.clip, self.settings(training)
+        if not clip.text:
+            return {}
         words = [str(label) if self.numbered else words_of(name) for label, name in enumerate(self.names)]
         tunes = bool(method.class_loss) and len(words) > 1
         shots = self.folded(training) if tunes else []
@@ -145,7 +149,7 @@ class Episode:
         tensors = model_tensors(clip.weights, self.texts(training))
         force = self.settings(training).force if training.method == "fa" else 0.0
         spec = HeadSpec("", len(self.names), (), logit_scale=clip.logit_scale, force=force)
-        head = unfitted_head(score, spec, tensors, OUTPUTS)
+        head = unfitted_head(score, spec, tensors, clip.spec.outputs)
         head = Head(replace(head.spec, terms=tuple(t for t in head.spec.terms if t in (terms or [t]))), head.tensors)
         shots = self.folded(training)
         examples = [Row(self.features.key(photo), photo, role=Role.UNKNOWN) for photo in self.taken[self.misfiled :]]

@@ -1,13 +1,18 @@
-"""CLIP's features of the tasks' photos, encoded once and kept, so that an idea takes seconds to try."""
+"""A backbone's features of the tasks' photos, encoded once and kept, so that an idea takes seconds to try."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
+from fobor.export.converting import RANGE_VIEWS, save_encoder
+from fobor.runtime.engines import open_engines
+from fobor.runtime.engines.base import EngineOptions
+from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.photos.jobs import random_crop
 from fobor.runtime.photos.walk import Walk
 from fobor.stages.augment import augment
@@ -15,7 +20,7 @@ from fobor.stages.feature_store import FeatureStore, View
 from fobor.stages.synthetic import synthetic_pictures
 from fobor.storage import digest, file_digest
 from fobor.toolkit.features import ViewEncoder
-from fobor.toolkit.pretrained import Pretrained, choose_clip
+from fobor.toolkit.pretrained import Pretrained
 from fobor.toolkit.settings import Settings
 
 
@@ -32,23 +37,39 @@ class Task:
         return sorted({class_of(photo) for photo in self.photos("train")})
 
 
+def sample_of(tasks: Sequence[Task]) -> list[str]:
+    """Training photos from across these tasks, enough for int8's ranges."""
+    each = -(-RANGE_VIEWS // len(tasks))
+    return [photo for task in tasks for photo in task.photos("train")[:: len(task.photos("train")) // each][:each]]
+
+
 def class_of(photo: str) -> str:
     return Path(photo).parent.name
 
 
 class Features:
-    """A view is a number, as export makes them, or "crop N", as the paper's recipe does."""
+    """The features of an int8 encoder that keeps all its patches.
 
-    def __init__(self, backbone: str = "ViT-B-16", weights: str | None = "openai") -> None:
-        self.clip: Pretrained = choose_clip(backbone, weights)()
-        self.encoder = ViewEncoder(self.clip.spec, self.clip.weights, torch.device("cpu"))
-        self.store = FeatureStore(
-            digest(self.clip.name, self.encoder.id), lambda views: self.encoder.map(self._views(views)), "study"
-        )
-        self.synthetic = synthetic_pictures(self.clip.preprocessing.side)
+    A view is a number, as export makes them, or "crop N", as the paper's recipe does. `sample` are the photos that
+    the encoder takes its ranges from.
+    """
+
+    def __init__(self, clip: Pretrained, sample: Sequence[str]) -> None:
+        self.clip, self.sample = clip, sample
+        self.encoder = ViewEncoder(clip.spec, clip.weights, torch.device("cpu"))
+        name = digest(clip.name, self.encoder.encoder.spec, [file_digest(Path(photo)) for photo in sample])
+        self.store = FeatureStore(name, lambda views: self._engines.map(self._views(views)), "study")
+        self.synthetic = synthetic_pictures(clip.preprocessing.side)
         self._pictures = {row.key: pixels for row, pixels in self.synthetic.items()}
         self._paths: dict[str, str] = {}
         self.key = cache(self._key)
+
+    @cached_property
+    def _engines(self) -> EnginePool:
+        self._folder = TemporaryDirectory()
+        spec, known = self.encoder.encoder.spec, [self.clip.preprocessing.load(photo) for photo in self.sample]
+        graph = save_encoder(spec, self.clip.weights, "int8", "cpu", known, Path(self._folder.name))
+        return EnginePool(open_engines(graph, "cpu", "auto", EngineOptions(throughput=True)))
 
     def _key(self, photo: str) -> str:
         self._paths[key := file_digest(Path(photo))] = photo
