@@ -56,6 +56,7 @@ def _load_encoder(name: str, weights: str | None) -> Pretrained:
     preprocessing = _preprocessing(name, cfg)
     if _is_plain_vit(model):
         family, (options, state) = "plain-vit", from_timm(state, model.blocks[0].attn.num_heads)
+        state = PlainVit.stored(state, len(model.blocks))
     else:
         family, options = "timm", {"name": architecture, "options": built_with}
         state = {f"model.{key}": tensor for key, tensor in state.items()}

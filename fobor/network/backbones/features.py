@@ -11,9 +11,29 @@ from fobor.network.backbones.patch_transformer import PatchTransformer, attentio
 from fobor.network.backbones.timm_models import build_timm
 from fobor.network.transformer import Block, attend
 
+# In the last block these see one token a photo. That is too few to set int8's ranges by, so they are halved in size.
+CLASS_TOKEN_LAYERS = ("out", "up", "down")
+
+
+class _StoredInHalf(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weight.to(x.dtype).T + self.bias
+
 
 class PlainVit(PatchTransformer):
     """A ViT that pools by its class token, such as DINOv2 (Oquab et al., 2024). It can merge patches."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for name in CLASS_TOKEN_LAYERS:
+            outputs, inputs = self.blocks[-1].get_parameter(f"{name}.weight").shape
+            self.blocks[-1].set_submodule(name, _StoredInHalf(inputs, outputs))
+
+    @staticmethod
+    def stored(weights: dict[str, Tensor], depth: int) -> dict[str, Tensor]:
+        """The weights as a model keeps them."""
+        keys = [f"blocks.{depth - 1}.{name}.weight" for name in CLASS_TOKEN_LAYERS]
+        return weights | {key: weights[key].half() for key in keys}
 
     def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
         x, groups, features = self.run(self.embedded(images), len(self.blocks) - 1, wanted)
