@@ -1,6 +1,7 @@
 """Models with seeded random weights, made with no download. They are for timing and for tests."""
 
 import json
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,27 @@ def seeded_clip(folder: Path, config: dict[str, Any]) -> tuple[str, torch.nn.Mod
     return f"local-dir:{folder}", model
 
 
+def seeded_siglip(folder: Path) -> tuple[str, torch.nn.Module]:
+    """A tiny SigLIP 2, whose vocabulary is a few words."""
+    import open_clip
+
+    config = deepcopy(open_clip.get_model_config("ViT-B-16-SigLIP2"))
+    config["embed_dim"] = 32
+    shape = {"img_size": 40, "patch_size": 4, "embed_dim": 32, "depth": 4, "num_heads": 2}
+    config["vision_cfg"] |= {"image_size": 40, "timm_model_kwargs": shape}
+    config["text_cfg"] |= {"context_length": 16, "vocab_size": 32, "width": 32, "heads": 2, "layers": 2}
+    words = "photo of a bolts nuts washers red apple juice pear".split()  # noqa: SIM905
+    vocabulary = {token: n for n, token in enumerate(["<pad>", "<eos>", "<unk>", "a", *(f"▁{word}" for word in words)])}
+    tokeniser = dict.fromkeys(("truncation", "padding", "normalizer", "post_processor", "decoder")) | {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": True},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokeniser))
+    return seeded_clip(folder, config)
+
+
 def seeded_model(
     folder: Path,
     options: dict[str, Any],
@@ -63,7 +85,7 @@ def seeded_model(
         torch.nn.init.normal_(parameter, std=0.02 if name != "class_token" else 1)
     size = size or options["grid"] * options["patch"]
     preprocessing = Preprocessing(size, size, margin=round(size / 14))
-    text = unit(torch.randn(classes, options["out"]))
+    text = unit(torch.randn(classes, options.get("out", options.get("width"))))
     with MODELS.staging(folder) as staged:
         (staged / "photos").mkdir()
         known: list[Shot] = []

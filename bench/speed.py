@@ -84,8 +84,10 @@ class Suite:
 
     def variant(self, model: Path, **options: Any) -> Loop:
         """It merges patches if the task's own bundle does, so that only the thing asked about differs."""
-        merges = "merges" in Bundle.open(self.bundle).manifest.encoder["options"]
-        with patch.object(token_merging, "FREE_CHANGE", math.inf if merges else 0):
+        encoder = Bundle.open(self.bundle).manifest.encoder
+        limit = math.inf if "merges" in encoder["options"] else 0
+        forced = {encoder["family"]: token_merging.MERGING[encoder["family"]]._replace(free_change=limit)}
+        with patch.dict(token_merging.MERGING, forced):
             bundle = fobor.export_bundle(model, tempfile.mkdtemp(dir=self.scratch), target="cpu", **options)
         return serving(bundle.folder)
 
@@ -209,9 +211,8 @@ def classes(suite: Suite) -> None:
     """The 1,000 classes are generated, on the real backbone. A few have photos enough to keep every term."""
     trained = Model.open(suite.model)
     shots = [4] * 20 + [1] * 980
-    wide = seeded_model(
-        suite.scratch / "wide", trained.manifest.encoder.options, 1000, shots, weights=trained.weights()
-    )
+    encoder = trained.manifest.encoder
+    wide = seeded_model(suite.scratch / "wide", encoder.options, 1000, shots, encoder.family, weights=trained.weights())
     rates = suite.race({"default": suite.default, "2": suite.variant(suite.pair), "1,000": suite.variant(wide)})
     for count in ("2", "1,000"):
         show(f"{count} classes; {len(trained.manifest.classes)}", rates[count], rates["default"], "photos/s")

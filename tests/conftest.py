@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import fobor
-from bench.seeded import TINY_VIT, seeded_clip, seeded_model
+from bench.seeded import TINY_VIT, seeded_clip, seeded_model, seeded_siglip
 from fobor.cli import main
 from fobor.runtime.machine import gpus
 from tests.helpers import ROOT, write_classes, write_photos
@@ -48,6 +48,13 @@ def make_clip(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_clip(make_clip):
     return make_clip(quick_gelu=True)[0]
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    """Its --backbone name, and open_clip's own module."""
+    pytest.importorskip("open_clip")
+    return seeded_siglip(tmp_path_factory.mktemp("siglip"))
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def test_the_whole_model_is_kept_where_it_is_asked_for(model, options):
 def test_merging_is_the_default_only_where_it_is_free(model, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "fobor")
     assert reduced(model, tta=True).options["merges"] == [(3, 42), (4, 26)]
-    monkeypatch.setattr(token_merging, "FREE_CHANGE", 1e-9)
+    monkeypatch.setitem(token_merging.MERGING, "vit", token_merging.MERGING["vit"]._replace(free_change=1e-9))
     assert "merges" not in reduced(model).options
     assert "Keeping all patches" in caplog.text
     fast = reduced(model, fast=True)

@@ -1,3 +1,4 @@
+import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ NAMES = ["red apple", "red apple juice", "pear", "pear", "Ünïcode 漢字"]
 def both(make_clip):
     name, library = make_clip(quick_gelu=True)
     clip = choose_clip(name, None)()
-    return clip, lambda sentences: F.normalize(library.encode_text(clip.tokeniser(sentences)), dim=-1)
+    return clip, lambda sentences: F.normalize(library.encode_text(open_clip.tokenize(sentences)), dim=-1)
 
 
 @pytest.mark.parametrize("tree_size", [384, 8])
@@ -39,13 +40,13 @@ def test_packed_prompts_equal_the_librarys_padded_ones(both, position, form, per
 
 
 def test_the_shared_context_is_encoded_once(both):
-    (tree,) = Prompts(both[0], ["cat", "dog", "cow"], Settings(), CPU).trees
+    (tree,) = both[0].text.pack(Prompts(both[0], ["cat", "dog", "cow"], Settings(), CPU).learned)
     assert len(tree.tokens) == 1 + 16 + 3 * 3
 
 
 def test_a_name_longer_than_the_context_is_cut(both):
     prompts = Prompts(both[0], ["very " * 200 + "long"], Settings(), CPU)
-    assert prompts.trees[0].positions.max() == 76
+    assert len(prompts.learned[0]) == 77
     assert prompts.frozen().isfinite().all()
 
 

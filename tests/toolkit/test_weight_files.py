@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from fobor import FoborError
 from fobor.network.backbones.classifier import Classifier
-from fobor.toolkit.pretrained import choose_classifier, choose_clip
+from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_timm import choose_classifier
 
 
 def under(prefix, state):

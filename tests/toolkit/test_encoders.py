@@ -1,0 +1,59 @@
+"""timm models as feature encoders, with no text."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+import fobor
+from fobor import FoborError
+from fobor.network.encoder import Encoder
+from fobor.toolkit.pretrained_timm import choose_encoder
+from tests.helpers import photo
+
+
+def saved(name, folder, classes):
+    torch.manual_seed(0)
+    network = timm.create_model(name, num_classes=classes).eval().requires_grad_(False)
+    for parameter in network.parameters():
+        parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    save_file(network.state_dict(), folder / "own.safetensors")
+    network.reset_classifier(0)
+    return network, str(folder / "own.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "family"), [("test_vit", 0, "plain-vit"), ("test_vit2", 5, "timm"), ("test_resnet", 5, "timm")]
+)
+def test_its_features_are_timms_own(name, classes, family, tmp_path):
+    network, path = saved(name, tmp_path, classes)
+    ours = choose_encoder(f"timm/{name}", path)()
+    pixels = torch.tensor(np.stack([ours.preprocessing.load(photo(n)) for n in range(2)]))
+    images = ((pixels / 255 - torch.tensor(ours.spec.mean)) / torch.tensor(ours.spec.std)).permute(0, 3, 1, 2)
+    assert ours.spec.family == family
+    torch.testing.assert_close(
+        Encoder(ours.spec, ours.weights)(pixels)["pooled"][:, 0], network(images), atol=2e-3, rtol=0
+    )
+
+
+def test_a_convolutional_one_detects_and_can_be_taught(task, tmp_path):
+    options = {"backbone": "timm/test_resnet", "weights": saved("test_resnet", tmp_path, 0)[1]}
+    model = fobor.train(task / "train", tmp_path / "model", **options).folder
+    bundle = fobor.export_bundle(model, tmp_path / "bundle", target="cpu").folder
+    assert fobor.evaluate(bundle, task / "known", task / "other").average.auroc > 85
+    assert fobor.teach(bundle, {"gears": task / "other" / "10"}).new_classes == ("gears",)
+    for refused in ({"score": "msp"}, {"score": "gl-mcm"}, {"react": 90}, {"fast": True}, {"inspect": True}):
+        with pytest.raises(FoborError, match=r"Leave (it|them) out|text tower"):
+            fobor.export_bundle(model, tmp_path / "refused", **refused)
+    for refused in ({"method": "locoop"}, {"epochs": 2}, {"class_names": "names.txt"}, {"size": 96}, {"small": True}):
+        with pytest.raises(FoborError, match=r"Leave it out|Pass it or"):
+            fobor.train(task / "train", tmp_path / "refused", **options | refused)
+
+
+@pytest.mark.weights
+def test_small_is_int8_and_under_30_megabytes(task, tmp_path, cli):
+    assert cli("train", task / "train", "-o", tmp_path / "model", "--small").exit_code == 0
+    bundle = fobor.export_bundle(tmp_path / "model", tmp_path / "bundle", target="cpu")
+    assert (bundle.manifest.precision, bundle.size < 30e6) == ("int8", True)
+    assert fobor.evaluate(bundle.folder, task / "known", task / "other").accuracy >= 90
