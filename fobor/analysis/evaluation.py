@@ -4,7 +4,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,6 @@ def evaluate(
     for name, share in (("min-accept", min_accept), ("max-false-accept", max_false_accept)):
         check(share is None or 0 <= share <= 1, f"{name} is {share}. Use a share from 0 to 1, such as 0.05 or 0.9.")
     check(bool(sources) or max_false_accept is None, "--max-false-accept needs unknown photos. Pass --unknown DIR.")
-    check(not (loading and isinstance(bundle, Detector)), f"pass {', '.join(loading)} to Detector.load instead.")
     check(
         root is None or any(map(_is_list, [known, *sources.values()])),
         "--root is where an image list's paths start, and no set is an image list. Leave it out.",
@@ -49,12 +47,7 @@ def evaluate(
     paths, unknown_paths = list(listed), {}
     for name, source in sources.items():
         paths, unknown_paths[name] = apart(paths, list(_list(source, root)))
-    with ExitStack() as stack:
-        detector = (
-            bundle
-            if isinstance(bundle, Detector)
-            else stack.enter_context(Detector.load(bundle, throughput=True, **loading))
-        )
+    with Detector.given(bundle, loading) as detector:
         results = _score(detector, str(known), paths)
         sets = {name: _score(detector, name, others) for name, others in unknown_paths.items()}
         truth = _truths([listed[result.path or ""] for result in results], detector.classes)

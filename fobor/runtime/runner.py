@@ -7,7 +7,8 @@ import weakref
 from typing import NamedTuple
 
 from fobor.errors import FoborError, check
-from fobor.runtime.bundle import BUNDLES, Bundle
+from fobor.runtime.batcher import Batcher
+from fobor.runtime.bundle import BUNDLES, SERVED, Bundle
 from fobor.runtime.engines.base import EngineOptions
 from fobor.runtime.engines.pool import ServingPool
 from fobor.runtime.photos.loader import Loader
@@ -18,6 +19,7 @@ class EngineChoice(NamedTuple):
     device: str
     engine: str
     options: EngineOptions
+    outputs: tuple[str, ...] = SERVED
 
 
 class ReplacedError(FoborError):
@@ -28,7 +30,7 @@ class Runner:
     def __init__(self, bundle: Bundle, pool: DecodePool, choice: EngineChoice) -> None:
         self.bundle, self.loader, self._choice = bundle, Loader(bundle.manifest.preprocessing, pool), choice
         self._starting = threading.Lock()
-        self._engines: ServingPool | None = self._start()
+        self._batcher: Batcher | None = self._start()
         self._restarts = all(not engine.gpu and engine.name != "pytorch" for engine in self.engines.engines)
         _running.add(self)
 
@@ -39,30 +41,35 @@ class Runner:
 
     @property
     def is_abandoned(self) -> bool:
-        return self._engines is None and self._restarts
+        return self._batcher is None and self._restarts
 
     @property
     def engines(self) -> ServingPool:
-        """In a forked process they are started again, when they are first needed."""
+        return self.batcher.engines
+
+    @property
+    def batcher(self) -> Batcher:
+        """In a forked process it and its engines are started again, when they are first needed."""
         with self._starting:
-            if self._engines is None:
+            if self._batcher is None:
                 check(
                     self._restarts,
                     "this detector was loaded before the process forked, which CUDA and PyTorch do not survive. "
                     "Call Detector.load in each worker process instead.",
                 )
-                self._engines = self._start()
-            return self._engines
+                self._batcher = self._start()
+            return self._batcher
 
     def abandon(self) -> None:
         """A fork copies the engines without their threads. Using one would hang, and so would freeing it at exit."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._engines, self.loader)))
-        self._engines, self._starting = None, threading.Lock()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._batcher, self.loader)))
+        self._batcher, self._starting = None, threading.Lock()
 
-    def _start(self) -> ServingPool:
+    def _start(self) -> Batcher:
         """Engines read the bundle's files themselves, so those must still be the ones that its manifest describes."""
         try:
-            return ServingPool(self.bundle, *self._choice, self.loader)
+            device, engine, options, outputs = self._choice
+            return Batcher(self.loader, ServingPool(self.bundle, device, engine, options, self.loader, outputs))
         finally:
             if BUNDLES.listed(self.bundle.folder) != self.bundle.files:
                 raise ReplacedError(f"the bundle {self.bundle.folder} has been replaced or removed. Load it again.")

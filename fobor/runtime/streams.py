@@ -1,10 +1,13 @@
 """Lazy, order-keeping steps that a pipeline is made of."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -16,16 +19,55 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def threaded_map(work: Callable[[T], U], items: Iterable[T], threads: int, ahead: int) -> Iterator[U]:
-    """`map` on threads, never more than `ahead` items in front of its reader."""
+def in_order(submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:
+    """The results for some items, with never more than `ahead` of them submitted in front of the reader."""
     pending: deque[Future[U]] = deque()
-    executor = ThreadPoolExecutor(threads)
     try:
         for item in items:
-            pending.append(executor.submit(work, item))
+            pending.append(submit(item))
             while pending and (len(pending) > ahead or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        executor.shutdown(wait=False, cancel_futures=True)
+        for future in pending:
+            future.cancel()
+
+
+def as_they_come(submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:
+    """As `in_order`, but a thread waits for the next item, so that no result waits for it."""
+    pending: SimpleQueue[Any] = SimpleQueue()
+    room, abandoned = threading.Semaphore(ahead), threading.Event()
+
+    def read() -> None:
+        try:
+            for item in items:
+                if abandoned.is_set():
+                    break
+                pending.put(submit(item))
+                room.acquire()
+                if abandoned.is_set():
+                    break
+            pending.put(None)
+        except BaseException as error:
+            pending.put(error)
+
+    threading.Thread(target=read, name="fobor-stream", daemon=True).start()
+    try:
+        for next_up in iter(pending.get, None):
+            if isinstance(next_up, BaseException):
+                raise next_up
+            yield next_up.result()
+            room.release()
+    finally:
+        abandoned.set()
+        room.release()
+
+
+def threaded_map(work: Callable[[T], U], items: Iterable[T], threads: int, ahead: int) -> Iterator[U]:
+    """`map` on threads of its own."""
+    executor = ThreadPoolExecutor(threads)
+    try:
+        yield from in_order(partial(executor.submit, work), items, ahead)
+    finally:
+        executor.shutdown(wait=False)

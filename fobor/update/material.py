@@ -1,6 +1,7 @@
 """What `teach` is given: photos by class, from a folder in any layout or from Python, and examples of unknowns."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from fobor.errors import check
 from fobor.progress import log
 from fobor.runtime.batch.sorting import folder_name
-from fobor.runtime.photos.sources import as_many, captured, path_of
+from fobor.runtime.photos.sources import as_many, captured, from_bgr, path_of
 from fobor.runtime.photos.walk import Walk
 from fobor.stages.photos import short_name
 from fobor.storage import PathLike
@@ -24,7 +25,7 @@ class Given(NamedTuple):
     label: str | None
 
 
-def gather(photos: PathLike | Mapping[str, Any] | None, unknown: Any, classes: Sequence[str]) -> list[Given]:
+def gather(photos: PathLike | Mapping[str, Any] | None, unknown: Any, classes: Sequence[str], bgr: bool) -> list[Given]:
     """Class names come out as `classes` spell them, where they name one of those."""
     by_class = {} if photos is None else photos if isinstance(photos, Mapping) else _in_folder(Path(photos), classes)
     given = []
@@ -36,7 +37,8 @@ def gather(photos: PathLike | Mapping[str, Any] | None, unknown: Any, classes: S
     check(bool(examples) or not any(map(path_of, as_many(unknown))), "--unknown holds no photos. Check the path.")
     # A folder of unknowns may lie among the class folders, and then it is no class.
     named = {os.path.realpath(path) for each in examples if (path := path_of(each.source))}
-    return [each for each in given if not _is_among(each, named)] + examples
+    given = [each for each in given if not _is_among(each, named)] + examples
+    return [each._replace(source=from_bgr(each.source)) for each in given] if bgr else given
 
 
 def find_class(name: str, classes: Sequence[str]) -> str | None:
@@ -64,8 +66,9 @@ def _listed(sources: Any, label: str | None) -> Iterator[Given]:
     if isinstance(many, list | tuple) and all(map(path_of, many)):
         yield from (Given(path, short_name(path), label) for path in Walk(many))  # type: ignore[arg-type]
     else:
-        for number, source in enumerate(captured(many), 1):
-            yield Given(source, f"{label or UNKNOWN}/photo {number}", label)
+        started = time.time()
+        for number, source in enumerate(many, 1):
+            yield Given(captured(source, started), f"{label or UNKNOWN}/photo {number}", label)
 
 
 def _is_among(given: Given, paths: set[str]) -> bool:

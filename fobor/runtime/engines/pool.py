@@ -11,7 +11,7 @@ import numpy as np
 
 from fobor.errors import FoborError
 from fobor.progress import log
-from fobor.runtime.bundle import Bundle
+from fobor.runtime.bundle import SERVED, Bundle
 from fobor.runtime.engines import Candidates
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.machine import cause_of
@@ -63,8 +63,16 @@ class ServingPool:
     and `batch_size` can change.
     """
 
-    def __init__(self, bundle: Bundle, device: str, engine: str, options: EngineOptions, loader: Loader) -> None:
-        self._candidates, self._probe = Candidates(Graph.of(bundle), device, engine), Probe(bundle)
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: str,
+        engine: str,
+        options: EngineOptions,
+        loader: Loader,
+        outputs: tuple[str, ...] = SERVED,
+    ) -> None:
+        self._candidates, self._probe = Candidates(Graph.of(bundle, outputs), device, engine), Probe(bundle)
         self._options, self._loader = options, loader
         self._changing = threading.Lock()
         self._generation, self._failure = 0, ""

@@ -13,7 +13,6 @@ from PIL import Image
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.preprocessing import FILTERS, Preprocessing
 
-PREVIEW_SIDE = 128
 ASPECT_LIMIT = 4 / 3
 
 
@@ -56,12 +55,3 @@ def random_crop(preprocessing: Preprocessing, smallest: float, seed: str, source
         image.resize((preprocessing.size, preprocessing.size), FILTERS[preprocessing.interpolation], box)
     )
     return pixels[:, ::-1].copy() if draw.random() < 0.5 else pixels
-
-
-def preview(preprocessing: Preprocessing, source: Source) -> bytes:
-    """A small JPEG of what the detector sees."""
-    jpeg = io.BytesIO()
-    Image.fromarray(preprocessing.load(source)).resize((PREVIEW_SIDE,) * 2, Image.Resampling.LANCZOS).save(
-        jpeg, "JPEG", quality=80
-    )
-    return jpeg.getvalue()

@@ -1,9 +1,8 @@
 """Photos to preprocessed pixels: in the decode workers, or for plain JPEGs on the GPUs that will score them."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +15,6 @@ from fobor.runtime.photos.plain import PlainJpeg, load_unless_plain
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import Failure
-from fobor.runtime.streams import batched, threaded_map
 
 if TYPE_CHECKING:
     from fobor.runtime.photos.gpu_decoder import GpuDecoder
@@ -56,15 +54,13 @@ class Loader:
         except Exception as error:  # native libraries raise every kind of error
             self._stop(cause_of(error))
 
-    def map(self, sources: Iterable[Source], batch: int) -> Iterator[Pixels | Failure]:
-        """Each photo's pixels, in order, for a reader that takes `batch` at a time."""
-        if not (decoder := self.decoder):
-            return self.pool.map(self.preprocessing.load, sources, ahead=2 * batch)
-        job = partial(load_unless_plain, self.preprocessing, self.find_gaps)
-        read = batched(self.pool.map(job, sources, 2 * batch, READ_AT_ONCE), batch)
-        return chain.from_iterable(threaded_map(self._finish, read, decoder.lanes, decoder.lanes))
-
-    def _finish(self, batch: list[np.ndarray | PlainJpeg | Failure]) -> list[Pixels | Failure]:
+    def load(self, sources: list[Source]) -> list[Pixels | Failure]:
+        """Each photo's pixels, in order. Several threads may call this at once."""
+        if not self.decoder:
+            return list(self.pool.map(self.preprocessing.load, sources))
+        batch = list(
+            self.pool.map(partial(load_unless_plain, self.preprocessing, self.find_gaps), sources, READ_AT_ONCE)
+        )
         jpegs = [item for item in batch if isinstance(item, PlainJpeg)]
         photos = self._decode(jpegs)
         refused = [jpeg.source for jpeg, photo in zip(jpegs, photos, strict=True) if not photo]

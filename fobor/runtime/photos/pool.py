@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -19,7 +20,7 @@ from fobor.runtime.machine import usable_cores
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.sources import plain
 from fobor.runtime.photos.worker import Failure, attempt
-from fobor.runtime.streams import batched, threaded_map
+from fobor.runtime.streams import batched, in_order
 
 T = TypeVar("T")
 
@@ -111,6 +112,7 @@ class DecodePool:
     def _create_workers(self) -> None:
         self._owner = os.getpid()
         self._workers = [_Worker() for _ in range(self.size)]
+        self._threads = ThreadPoolExecutor(self.size, "fobor-decode")
         self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in reversed(self._workers):
             self._idle.put(worker)
@@ -127,13 +129,14 @@ class DecodePool:
             worker.start()
 
     def map(
-        self, job: Callable[[Any], T], sources: Iterable[Source], ahead: int = 0, at_once: int = PHOTOS_A_JOB
+        self, job: Callable[[Any], T], sources: Iterable[Source], at_once: int = PHOTOS_A_JOB
     ) -> Iterator[T | Failure]:
-        """`job` must be picklable. The workers run up to `ahead` photos in front, and at least two jobs each."""
+        """`job` must be picklable. The workers run two jobs each in front."""
         self._own_workers()
-        jobs = batched(map(plain, sources), at_once)
-        window = max(2 * self.size, ahead // at_once)
-        return chain.from_iterable(threaded_map(partial(self._run, job), jobs, self.size, window))
+        if isinstance(sources, list) and len(sources) <= at_once:  # one job gains nothing from another thread
+            return iter(self._run(job, list(map(plain, sources))))
+        submit = partial(self._threads.submit, self._run, job)
+        return chain.from_iterable(in_order(submit, batched(map(plain, sources), at_once), 2 * self.size))
 
     def close(self) -> None:
         _stop_all(self._workers, self._owner)

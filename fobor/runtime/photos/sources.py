@@ -3,8 +3,7 @@
 import io
 import os
 import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,16 +41,20 @@ def plain(source: Any) -> Any:
     return source if isinstance(source, str | bytes | Path) else attempt(_plain, source)
 
 
-def captured(photos: Iterable[Source]) -> Iterator[Any]:
-    """Each photo as it is when `photos` yields it, since a camera loop refills one buffer, image or file."""
-    started = time.time() - CLOCK_SECONDS
-    for source in map(plain, photos):
-        if isinstance(source, np.ndarray):
-            yield source.copy()
-        elif isinstance(source, Image.Image):
-            yield attempt(_copied, source)
-        else:
-            yield _read_if_fresh(source, started) if isinstance(source, str | os.PathLike) else source
+def captured(photo: Source, started: float) -> Any:
+    """The photo as it is now, since a camera loop refills one buffer, image or file. The loop `started` then."""
+    source = plain(photo)
+    if isinstance(source, np.ndarray):
+        return source.copy()
+    if isinstance(source, Image.Image):
+        return attempt(_copied, source)
+    return _read_if_fresh(source, started - CLOCK_SECONDS) if isinstance(source, str | os.PathLike) else source
+
+
+def from_bgr(source: Any) -> Any:
+    """An array of OpenCV's, whose channels are blue, green, red and perhaps alpha, in the usual order."""
+    is_colour = isinstance(source, np.ndarray) and source.ndim == 3 and source.shape[2] in (3, 4)
+    return (source[..., ::-1] if source.shape[2] == 3 else source[..., [2, 1, 0, 3]]) if is_colour else source
 
 
 def _copied(image: Image.Image) -> Stored:

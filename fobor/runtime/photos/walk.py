@@ -53,10 +53,13 @@ class Walk:
     """The photos under some files and folders, each once, in a repeatable order, as paths that open from here.
 
     A file that is named outright always counts. A folder that can't be listed is yielded too, to get its error row.
+    `also` are the suffixes of other files to yield.
     """
 
-    def __init__(self, paths: PathLike | Iterable[PathLike], must_exist: bool = True) -> None:
-        self.paths = as_paths(paths)
+    def __init__(
+        self, paths: PathLike | Iterable[PathLike], must_exist: bool = True, also: tuple[str, ...] = ()
+    ) -> None:
+        self.paths, self.also = as_paths(paths), also
         self.skipped: Counter[str] = Counter()
         for path in self.paths if must_exist else ():
             check(os.path.lexists(path), f"{path} does not exist.")
@@ -98,7 +101,7 @@ class Walk:
                 if (real, name) in named:
                     continue
                 path = os.path.join(folder, name)
-                if not _is_photo(folder, name):
+                if not (_is_photo(folder, name) or (name.lower().endswith(self.also) and name[0] != ".")):
                     self.skipped["hidden" if name.startswith(".") else Path(name).suffix.lower() or "no suffix"] += 1
                 elif name not in links or not os.path.exists(path) or _is_new(path, folders, named):
                     yield path

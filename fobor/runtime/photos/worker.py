@@ -39,7 +39,8 @@ def attempt(job: Callable[[Any], Any], source: Any) -> Any:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to handle
+    for number in (signal.SIGINT, signal.SIGTERM):  # the main process may have work to finish, and then ends this one
+        signal.signal(number, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     with open(os.devnull, "w") as nowhere:
         # C decoders print their complaints, which are in the Failure already.

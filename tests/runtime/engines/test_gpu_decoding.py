@@ -6,6 +6,7 @@ Tests that take `gpu` run on the stand-ins, and again on the real GPU where ther
 import io
 import os
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from fobor.runtime.photos.plain import END_OF_IMAGE, PlainJpeg, load_unless_plai
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.runtime.photos.worker import attempt
+from fobor.runtime.streams import batched, threaded_map
 from tests.helpers import shared
 from tests.runtime.engines.standins.driver import CARD
 
@@ -104,11 +106,16 @@ def started(pool, gpu=CARD, preprocessing=None):
 def errors_on_the_gpu(loader, sources, batch=5):
     """The mean and the largest difference from the workers' pixels, of whichever photo is worst."""
     assert loader.decoder, loader.why_on_cpu
-    photos = list(loader.map(sources, batch))
+    photos = list(loaded(loader, sources, batch))
     assert [source for source, photo in zip(sources, photos, strict=True) if not isinstance(photo, DevicePhoto)] == []
     got = Staging(0, loader.preprocessing.side).download(photos).astype(int)
     error = np.abs(got - [loader.preprocessing.load(source) for source in sources])
     return error.mean((1, 2, 3)).max(), error.max()
+
+
+def loaded(loader, sources, batch):
+    """On several threads at once, as the batcher has it."""
+    return chain.from_iterable(threaded_map(loader.load, batched(sources, batch), 2, 2))
 
 
 def assert_as_the_workers_give(loader, paths, got):
@@ -158,7 +165,7 @@ def test_it_turns_real_photos_as_the_workers_do(pool, gpu):
 
 def test_unusual_photos_keep_their_places_and_the_workers_results(pool, gpu, plain, unusual):
     loader = started(pool, gpu)
-    got = list(loader.map([path for pair in zip(plain, unusual, strict=False) for path in pair], 5))
+    got = list(loaded(loader, [path for pair in zip(plain, unusual, strict=False) for path in pair], 5))
     assert all(isinstance(photo, DevicePhoto) for photo in got[::2])
     for path, photo in zip(unusual, got[1::2], strict=True):
         if isinstance(photo, DevicePhoto):  # a decoder that fills a gap as libjpeg does may keep that photo
@@ -176,7 +183,7 @@ def test_only_so_many_full_size_pictures_are_held_at_once(pool, codec, plain, mo
 
 def test_a_long_run_reuses_its_device_memory(pool, codec, driver, plain):
     loader = started(pool)
-    blocks = [len(driver.blocks) for _ in loader.map(plain[:2] * 60, 4)]
+    blocks = [len(driver.blocks) for _ in loaded(loader, plain[:2] * 60, 4)]
     assert max(blocks) - blocks[0] < 20, "the run has 30 batches"
 
 
@@ -184,7 +191,7 @@ def test_the_workers_take_a_photo_that_is_refused_misshapen_or_replaced(pool, co
     loader = started(pool)
     for spoil in (lambda *_: None, lambda _, pixels: pixels[1:]):
         codec.spoil = spoil
-        assert_as_the_workers_give(loader, plain[:3], loader.map(plain[:3], 2))
+        assert_as_the_workers_give(loader, plain[:3], loaded(loader, plain[:3], 2))
     codec.spoil = lambda _, pixels: pixels
     (path,) = write(tmp_path, {"a.jpg": jpeg(turn=3)})
     described = load_unless_plain(loader.preprocessing, True, path)
@@ -211,7 +218,7 @@ def test_a_decoder_that_fails_its_probe_is_not_used_and_that_is_said_once(pool, 
     codec.spoil = spoil
     loader = started(pool)
     loader.use_gpus([CARD], lambda *_: None)
-    assert_as_the_workers_give(loader, plain[:2], loader.map(plain[:2], 2))
+    assert_as_the_workers_give(loader, plain[:2], loaded(loader, plain[:2], 2))
     assert caplog.text.count("decoded on the CPU") == caplog.text.count(cause) == 1
 
 
@@ -230,7 +237,7 @@ def test_a_decoder_that_can_not_start_names_what_to_install(pool, codec, cards, 
 def test_a_decoder_that_fails_in_a_run_loses_no_photo(pool, codec, plain, caplog):
     loader = started(pool)
     codec.spoil = crash
-    assert_as_the_workers_give(loader, plain[:6], loader.map(plain[:6], 2))
+    assert_as_the_workers_give(loader, plain[:6], loaded(loader, plain[:6], 2))
     assert caplog.text.count("decoded on the CPU") == 1
 
 
@@ -246,4 +253,4 @@ def test_a_decoder_that_leaves_old_pixels_in_a_gap_is_given_no_such_file(pool, c
     loader, cut = started(pool), [path for path in unusual if path.endswith("cut and closed")]
     assert loader.decoder
     sources = [*cut, jpeg((4000, 3000))]  # searching the second for a gap would cost as much as decoding it
-    assert_as_the_workers_give(loader, sources, loader.map(sources, 1))
+    assert_as_the_workers_give(loader, sources, loaded(loader, sources, 1))
