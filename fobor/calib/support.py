@@ -1,7 +1,7 @@
 """The support set: the features of the photos that a detector is fitted on. It holds no photo."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
+from fobor.calib.light import light_of, light_ranges
 from fobor.head.spec import UNKNOWN, Arrays
 
 # What a bundle stores of it. The first counts photos of one class in one role.
@@ -50,7 +51,8 @@ class Support:
     """A column for each field of `Row`, and two kinds of array with as many rows.
 
     `spaces` hold the features that photos are compared by. `measured` holds the values of the terms that need no
-    fitting, since the patch features that they come from are too large to keep. A plain score has its `logits` there.
+    fitting, since the patch features that they come from are too large to keep. A plain score has its `logits` there,
+    and a bundle's support set each photo's `light`.
     """
 
     keys: np.ndarray
@@ -102,6 +104,17 @@ class Support:
         numbers = {UNKNOWN: UNKNOWN} | {label: number for number, label in enumerate(kept)}
         part = self[np.isin(self.labels, list(numbers))]
         return replace(part, labels=np.array([numbers[label] for label in part.labels], int))
+
+    def with_light(self, pixels: Callable[[str], np.ndarray]) -> "Support":
+        """`pixels` gives a photo by its key."""
+        lights = {key: light_of(pixels(key)) for key in dict.fromkeys(self.keys.tolist())}
+        return replace(self, measured=self.measured | {"light": np.stack([lights[key] for key in self.keys])})
+
+    def light_ranges(self, classes: int) -> tuple[tuple[float, ...], ...]:
+        """Empty unless every class has photos, which a classifier's need not."""
+        known = self.photos(Role.TRAINING, Role.VALIDATION, Role.SITE) & (self.labels >= 0)
+        is_whole = len(np.unique(self.labels[known])) == classes
+        return light_ranges(self.measured["light"][known], self.labels[known], classes) if is_whole else ()
 
     def bounded(self) -> "Support":
         """Within the limits. Classes give up photos evenly, and augmented copies go before photos do."""

@@ -138,6 +138,7 @@ class _Export:
             origin=origin,
             changes=self.inheritance.changes_kept(origin),
             keep_suspects=options.keep_suspects,
+            light=support[~np.isin(support.names, fitted.suspects)].light_ranges(len(classes)),
         )
         BUNDLES.seal(self.folder, manifest)
         if options.trt:
@@ -169,7 +170,7 @@ class _Export:
         """Of several heads, the first, unless another beats it on the examples of unknowns by more than chance."""
         fits = []
         for head in heads:
-            support = self.sources.support(head, store, self.plan.fold_texts)
+            support = self.sources.support(head, store, self.plan.fold_texts).with_light(self.sources.pixels)
             classes, support, head, goal = self.inheritance.carried(origin, self.model.manifest.classes, support, head)
             fits.append(fit(support, head, classes, goal, keep_suspects=self.options.keep_suspects))
         chosen = fits[0]

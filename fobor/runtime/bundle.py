@@ -29,6 +29,8 @@ TRT_ENGINE = "graph.engine"
 INPUT = "pixels"
 SERVED = ("score", "probabilities")
 EXPLAINED = ("terms", "patch_map")
+# Of a bundle that inspects each patch.
+UNFAMILIAR = "unfamiliar"
 
 # Format 1 stored none of the constants that its scores depend on. These were their values.
 FORMAT_1_CONSTANTS = {
@@ -46,7 +48,7 @@ class Manifest:
     """`encoder` and `head` describe what the graph was made from.
 
     `model` names the model, and `origin` all that the support set's features depend on. `changes` are the commands
-    that have changed the bundle since its export, in order.
+    that have changed the bundle since its export, in order. `light` is each class's usual range of light.
     """
 
     classes: tuple[str, ...]
@@ -67,9 +69,13 @@ class Manifest:
     origin: str = ""
     changes: tuple[str, ...] = ()
     keep_suspects: bool = False
+    light: tuple[tuple[float, ...], ...] = ()
 
     def __post_init__(self) -> None:
         check(bool(self.classes) and self.views >= 1, "it has no class or no view")
+        check(
+            not self.light or [*map(len, self.light)] == [6] * len(self.classes), "its light does not fit its classes"
+        )
         check(self.precision in PRECISIONS, f'its precision is "{self.precision}"')
 
 
@@ -99,6 +105,10 @@ class Bundle:
     def has_support(self) -> bool:
         """Format 1 has no support set, and nor has a bundle with one of the papers' scores."""
         return {SUPPORT, ENCODER_GRAPH} <= set(self.files)
+
+    @property
+    def inspects(self) -> bool:
+        return "local" in self.manifest.terms
 
     def support(self) -> Support:
         return Support.load(self.folder / SUPPORT)

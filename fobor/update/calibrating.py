@@ -79,7 +79,10 @@ def calibrate(
             if new.support is not None:
                 (folder / SUPPORT).write_bytes(new.support.bounded().to_bytes())
 
-        revise(opened, replace(manifest, calibration=new.calibration, changes=(*manifest.changes, "calibrate")), write)
+        # With no support set, the site's light is not known, and the training photos' would raise false alarms.
+        light = manifest.light if not paths else new.support.light_ranges(len(manifest.classes)) if new.support else ()
+        changed = replace(manifest, calibration=new.calibration, changes=(*manifest.changes, "calibrate"), light=light)
+        revise(opened, changed, write)
     for line in (*describe(new.calibration), *_compare(manifest.calibration, new, manifest.classes)):
         log.info("%s", line)
     return new.calibration
@@ -90,7 +93,9 @@ def _with_support(
 ) -> _Measured:
     """The site's photos join the support set, so that a later `teach` keeps to them."""
     manifest, support, head = bundle.manifest, bundle.support().ordered(), bundle.head()
-    engine = {name: value for name, value in loading.items() if name not in ("workers", "top", "review")}
+    engine = {
+        name: value for name, value in loading.items() if name not in ("workers", "top", "review", "where", "bgr")
+    }
     encoder = BundleEncoder(bundle, support, **engine) if paths or others else None
     lesson, unknown = len(manifest.changes) + 1, None
 

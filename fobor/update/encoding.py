@@ -53,7 +53,7 @@ class BundleEncoder:
             pixels = {row.key: values for row, values in batch}
             rows = with_views([row for row, _ in batch], sizes)
             views = (augment(pixels[row.key], row.key, row.view) for row in rows)
-            parts.append(support_of(rows, self._features(views), self.head, self.terms))
+            parts.append(support_of(rows, self._features(views), self.head, self.terms).with_light(pixels.__getitem__))
             sizes.update(row.label for row, _ in batch)
         return reduce(add, parts) if parts else None
 

@@ -76,6 +76,7 @@ def teach(
     accept: float | None = None,
     max_false_accept: float | None = None,
     per_class: bool | None = None,
+    bgr: bool = False,
     workers: int | None = None,
     **engine: Any,
 ) -> Lesson:
@@ -93,7 +94,7 @@ def teach(
         opened = Bundle.open(bundle)
         _check_teachable(opened)
         old = opened.manifest
-        given = gather(photos, unknown, old.classes)
+        given = gather(photos, unknown, old.classes, bgr)
         check(bool(given or forget), "there is nothing to teach. Give a folder of classes, --unknown or --forget.")
         forgotten = tuple(dict.fromkeys(_own_class(name, old.classes) for name in forget))
         support = opened.support()
@@ -114,9 +115,15 @@ def teach(
             compose(folder, opened.folder / ENCODER_GRAPH, fitted.head, encoder.probe.pixels, encoder.probe_features)
             (folder / SUPPORT).write_bytes(bounded.to_bytes())
 
-        spec = fitted.head.spec
-        new = replace(old, classes=classes, terms=spec.terms, head=msgspec.to_builtins(spec))
-        new = replace(new, calibration=fitted.calibration, changes=(*old.changes, "teach"))
+        new = replace(
+            old,
+            classes=classes,
+            terms=fitted.head.spec.terms,
+            head=msgspec.to_builtins(fitted.head.spec),
+            calibration=fitted.calibration,
+            changes=(*old.changes, "teach"),
+            light=bounded.light_ranges(len(classes)),
+        )
         lesson.bundle = revise(opened, new, write, None if in_place else target)
     log.info("%s", lesson)
     return lesson
