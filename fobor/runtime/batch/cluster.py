@@ -20,6 +20,7 @@ from fobor.runtime.batch.rows import Row
 from fobor.runtime.batch.scoring import Scorer, run_id, score_rows
 from fobor.runtime.bundle import BUNDLES, Bundle
 from fobor.runtime.detector import Detector
+from fobor.runtime.drift import DriftMonitor
 from fobor.runtime.results import DecisionRule
 from fobor.runtime.streams import batched
 from fobor.storage import PathLike
@@ -84,7 +85,7 @@ def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Ite
         arguments = (contents, {"workers": cores, "threads": cores, "throughput": True, **loading, "device": kind})
         used = {"engine": "no engine", "device": kind, "precision": bundle.manifest.precision}
 
-        def rows(paths: Iterable[str]) -> Iterator[list[Row]]:
+        def rows(paths: Iterable[str], drift: DriftMonitor) -> Iterator[list[Row]]:
             tasks = (pickle.dumps((os.getcwd(), part)) for part in batched(paths, PHOTOS_A_TASK[kind]))
             for share in batched(tasks, TASKS_A_DATASET):
                 dataset = ray.data.from_items(share, override_num_blocks=len(share)).map_batches(
@@ -98,6 +99,7 @@ def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Ite
                 for reply in dataset.iter_rows():
                     described, part = pickle.loads(reply["item"])
                     used.update(described, device=f"{min(actors, len(share))} Ray actors, {described['device']}")
+                    drift.observe_rows(part, bundle)
                     yield part
 
         try:

@@ -8,10 +8,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import IO, Any, Protocol, get_args
 
-from fobor.runtime.batch.rows import FIRST_COLUMNS, OWN_COLUMN, WHOLE_STAMP, Row, columns, is_number
+from fobor.runtime.batch.rows import FIRST_COLUMNS, WHOLE_STAMP, Row, columns, is_number, own_columns
 from fobor.runtime.results import MAX_TOP, Verdict
 
 VERDICTS = get_args(Verdict)
@@ -88,7 +88,10 @@ class Csv:
 
     def read(self, file: IO[str]) -> Iterator[Record]:
         start, self.is_ragged = file.read(4096), False
-        if not start.endswith("\n") and any(Csv(columns(top + 1)).header().startswith(start) for top in range(MAX_TOP)):
+        headers = (
+            Csv(columns(*kind)).header() for kind in product(range(1, MAX_TOP + 1), (False, True), (False, True))
+        )
+        if not start.endswith("\n") and any(header.startswith(start) for header in headers):
             self.is_ragged = bool(start)
             return
         file.seek(0)
@@ -134,7 +137,7 @@ class Csv:
                 if {"path", "verdict"} <= set(names):
                     if lacking := [name for name in NEEDED if name not in names]:
                         raise ForeignFileError(f'it has no column "{lacking[0]}"')
-                    self._places = {name: names.index(name) for name in names if OWN_COLUMN.fullmatch(name)}
+                    self._places = {name: names.index(name) for name in own_columns(tuple(names))}
                     self.names = tuple(name if self._places.get(name) == at else "" for at, name in enumerate(names))
                     bare = line.rstrip("\r\n")
                     self.delimiter, self.newline, self.is_ragged = delimiter, line[len(bare) :] or "\r\n", bare == line
@@ -230,7 +233,8 @@ class JsonLines:
 def json_record(number: int, text: str, value: Any) -> Record:
     if not (isinstance(value, dict) and set(NEEDED) <= set(value) and value["path"] and value["run"]):
         return Record(number, text, None, value is not None)
-    has_notes = any(cell not in (None, "") and not OWN_COLUMN.fullmatch(name) for name, cell in value.items())
+    own = own_columns(tuple(value))
+    has_notes = any(cell not in (None, "") and name not in own for name, cell in value.items())
     return Record(number, text, dict.fromkeys(FIRST_COLUMNS) | value, has_notes)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fobor.errors import FoborError, check, require
 from fobor.runtime.batch.formats import NEEDED
-from fobor.runtime.batch.rows import OWN_COLUMN, Row, columns, is_number
+from fobor.runtime.batch.rows import Row, columns, is_number, own_columns
 from fobor.runtime.streams import batched
 from fobor.storage import replacing
 
@@ -31,9 +31,15 @@ def write(rows: Iterable[Row], path: Path) -> None:
 
     groups = batched(rows, ROWS_A_GROUP)
     first = next(groups, [])
-    names = filter(OWN_COLUMN.fullmatch, first[0] if first else columns(1))
+    names = own_columns(tuple(first[0])) if first else columns(1)
     own = pa.schema(
-        [*((name, pa.float64() if is_number(name) else pa.string()) for name in names), (RAW_PATH, pa.binary())]
+        [
+            *(
+                (name, pa.int64() if name == "frame" else pa.float64() if is_number(name) else pa.string())
+                for name in names
+            ),
+            (RAW_PATH, pa.binary()),
+        ]
     )
     added = _added(pq.read_schema(path).names) if path.exists() else []
     notes = pq.read_table(path, columns=added) if added else pa.table({})
@@ -47,7 +53,7 @@ def write(rows: Iterable[Row], path: Path) -> None:
 
 
 def _added(names: list[str]) -> list[str]:
-    return [name for name in names if not OWN_COLUMN.fullmatch(name) and name != RAW_PATH]
+    return [name for name in names if name not in own_columns(tuple(names)) and name != RAW_PATH]
 
 
 def _storable(row: Row) -> Row:

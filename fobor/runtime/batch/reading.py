@@ -6,7 +6,7 @@ from pathlib import Path
 from fobor.errors import FoborError, check
 from fobor.runtime.batch import parquet
 from fobor.runtime.batch.formats import FORMATS, VERDICTS, ForeignFileError, Format, Record, json_record
-from fobor.runtime.batch.rows import Row, Stamp, is_number
+from fobor.runtime.batch.rows import Row, Stamp, is_number, own_columns
 
 STANDARD_OUTPUT = Path("-")
 
@@ -58,8 +58,8 @@ def checked(record: Record, path: Path) -> Row:
     row["verdict"], row["path"] = verdict, str(row["path"])
     if row["label"] is not None:
         row["label"] = str(row["label"])
-    for name, value in row.items():
-        if value is not None and is_number(name) and not isinstance(value, float):
+    for name in own_columns(tuple(row)):
+        if (value := row[name]) is not None and is_number(name) and not isinstance(value, float):
             try:
                 row[name] = float(str(value).replace(",", "."))
             except ValueError:

@@ -12,7 +12,7 @@ from pathlib import Path
 from fobor.errors import check
 from fobor.runtime.batch.formats import Record
 from fobor.runtime.batch.reading import bad_cell, checked
-from fobor.runtime.batch.rows import Row, Stamp, checksum, stamp_of
+from fobor.runtime.batch.rows import FRAME_COLUMNS, WHERE_COLUMNS, Row, Stamp, checksum, frame_of, stamp_of
 
 MOST_BASES = 64
 
@@ -62,11 +62,11 @@ class History:
         self._last: dict[bytes, tuple[int, str, str | None]] = {}
 
     def add(self, row: Row) -> None:
-        self._last[self._places.key(row["path"])] = (_fingerprint(row), row["verdict"], row["label"])
+        self._last[self._places.key(row["path"], frame_of(row))] = (_fingerprint(row), row["verdict"], row["label"])
 
     def repeated(self, row: Row) -> Row | None:
         """The row with the verdict and label that the file has for it, if its photo has only a new time."""
-        last = self._last.get(self._places.key(row["path"])) if self._last else None
+        last = self._last.get(self._places.key(row["path"], frame_of(row))) if self._last else None
         return row | {"verdict": last[1], "label": last[2]} if last and last[0] == _fingerprint(row) else None
 
 
@@ -114,6 +114,8 @@ class Resumer:
             row = checked(record, file)
             stamp = Stamp.of(row)
             row["label"] = self._class_of(row, stamp, record, file)
+            if frame_of(row) and row["time"]:  # a camera's frame is never scored again
+                continue
             path, certain = self.places.find(row["path"], stamp)
             row["path"] = path if certain else row["path"]
             if changes := {name: row[name] for name in ("path", "verdict", "label") if row[name] != record.row[name]}:
@@ -121,7 +123,7 @@ class Resumer:
             is_ours = not record.has_notes and stamp.vouches_for(row["verdict"], row["label"])
             is_ours = is_ours and (row["run"] == self.run or not stamp.file)
             now = stamp_of(path)
-            key = self.places.key(path, now)
+            key = self.places.key(path, f"{now} {frame}" if (frame := frame_of(row)) else now)
             if now != stamp.file and os.path.lexists(path):
                 if is_ours and not stamp.file:  # an error that may pass
                     plan.dropped.add(record.number)
@@ -136,7 +138,7 @@ class Resumer:
                 self.history.add(row)
         check(
             is_empty or continues,
-            f"{file} was made with another bundle, threshold, --top or --review. "
+            f"{file} was made with another bundle, threshold, --top, --review or --where, or with no video. "
             "Choose another output, or --overwrite.",
         )
         for key, rows in outdated.items():
@@ -152,7 +154,8 @@ class Resumer:
     def _continues(self, row: Row) -> bool:
         """A watched bundle can be taught or calibrated, so one row of this run or its lineage vouches for a file."""
         is_kin = str(row["run"]).partition("-")[0] == self.run.partition("-")[0] and set(self.names) <= set(row)
-        return row["run"] == self.run or (self.watching and is_kin)
+        has_room = set(self.names) & {*FRAME_COLUMNS, *WHERE_COLUMNS} <= set(row)
+        return (row["run"] == self.run and has_room) or (self.watching and is_kin)
 
     def _class_of(self, row: Row, stamp: Stamp, record: Record, file: Path) -> str | None:
         """A spreadsheet saves the label 001 as 1, and true as TRUE."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fobor.runtime.batch.rows import Row, stamp_of, to_row
 from fobor.runtime.bundle import Bundle
 from fobor.runtime.detector import Detector
+from fobor.runtime.drift import DriftMonitor
 from fobor.runtime.photos.depth import SIXTEEN_BITS
 from fobor.runtime.results import DecisionRule
 from fobor.storage import digest
@@ -30,7 +31,7 @@ CALIBRATION_FIELDS = (
 class Scorer:
     """What turns paths into rows: a detector here, or detectors on a cluster."""
 
-    rows: Callable[[Iterable[str]], Iterator[list[Row]]]
+    rows: Callable[[Iterable[str], DriftMonitor], Iterator[list[Row]]]
     used: Callable[[], dict[str, str]]
     run: str
     rule: DecisionRule
@@ -53,7 +54,7 @@ def run_id(bundle: Bundle, rule: DecisionRule) -> str:
     return f"r{digest(origin, float(rule.review))[:11]}-{run[:8]}" if origin else f"r{run}"
 
 
-def score_rows(detector: Detector, paths: Iterable[str]) -> Iterator[list[Row]]:
+def score_rows(detector: Detector, paths: Iterable[str], drift: DriftMonitor | None = None) -> Iterator[list[Row]]:
     """Rows, a batch at a time. A file's stamp is taken before it is read, so a change during the read shows later."""
     stamps: deque[str] = deque()
 
@@ -65,6 +66,8 @@ def score_rows(detector: Detector, paths: Iterable[str]) -> Iterator[list[Row]]:
     run = ""
     for scored in detector.score(stamped(), settled=True):
         run = run or run_id(scored.bundle, scored.rule)
+        if drift:
+            drift.observe(scored)
         rows = [to_row(result, run, stamps.popleft()) for result in detector.results(scored)]
         for row, failure in zip(rows, scored.failures, strict=True):
             if failure and not failure.lasting:

@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import takewhile
+from functools import partial
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from fobor.errors import FoborError, check
-from fobor.progress import log, progress
+from fobor.progress import progress
+from fobor.runtime.batch.footage import Footage
+from fobor.runtime.batch.inputs import Inputs
 from fobor.runtime.batch.reading import read_rows
 from fobor.runtime.batch.result_file import ResultFile, clear, lock
 from fobor.runtime.batch.resuming import History, Places, Resumer
@@ -23,19 +26,27 @@ from fobor.runtime.batch.sorting import Sorter
 from fobor.runtime.batch.watching import Watcher
 from fobor.runtime.bundle import BUNDLES, TRT_ENGINE
 from fobor.runtime.detector import Detector
-from fobor.runtime.photos.walk import Walk, read_path_list
+from fobor.runtime.drift import DriftMonitor
+from fobor.runtime.photos.walk import Walk
+from fobor.runtime.video import frames as video
+from fobor.runtime.video.cameras import Cameras
 from fobor.storage import PathLike
 
 
 @dataclass
 class Summary:
-    """`verdicts` counts all rows, of which `resumed` were there already. `skipped` are files that are not photos."""
+    """`verdicts` counts all rows, of which `resumed` were there already. `skipped` are files that are not photos.
+
+    `cameras` counts their `dropped` frames and `reconnections`. `drift` says how the photos have drifted, if they have.
+    """
 
     used: dict[str, str] = field(default_factory=dict)
     verdicts: Counter[str] = field(default_factory=Counter)
     resumed: int = 0
     skipped: str = ""
     seconds: float = 0.0
+    cameras: Counter[str] = field(default_factory=Counter)
+    drift: str = ""
 
     def __str__(self) -> str:
         total = self.verdicts.total()
@@ -49,7 +60,18 @@ class Summary:
             "{engine} on {device}, {precision}: ".format(**self.used)
             + f"{(total - self.resumed) / max(self.seconds, 1e-9):.1f} photos/s over {self.seconds:.1f} s.",
         ]
-        return "\n".join(lines + ([f"Skipped, as not photos: {self.skipped}."] if self.skipped else []))
+        notes = {
+            f"Skipped, as not photos: {self.skipped}.": self.skipped,
+            " --every SECONDS scores the videos among them.": any(
+                f" {suffix}" in self.skipped for suffix in video.SUFFIXES
+            ),
+            f"Dropped {self.cameras['dropped']} frames that came faster than they could be scored.": self.cameras[
+                "dropped"
+            ],
+            f"Connected again {self.cameras['reconnections']} times.": self.cameras["reconnections"],
+            self.drift: self.drift,
+        }
+        return "\n".join(lines + [note.strip() for note, applies in notes.items() if applies])
 
 
 def serve_batch(
@@ -64,23 +86,24 @@ def serve_batch(
     sort_mode: str | None = None,
     dry_run: bool = False,
     watch: bool = False,
+    every: float | None = None,
     stop: threading.Event | None = None,
     ray: str | None = None,
     **loading: Any,
 ) -> Summary:
     """Write a row to `output` for each photo under `paths` and in the files `path_lists`.
 
-    Setting `stop` ends the run, which with `watch` nothing else does. With `ray`, a cluster's address or
-    "local", Ray Data does the scoring. The other keywords are `Detector.load`'s.
+    A video file, an RTSP address or a V4L2 device gets a row for each frame, or for one in `every` seconds. Setting
+    `stop` ends the run, which with `watch` or a camera nothing else does. With `ray`, a cluster's address or "local",
+    Ray Data does the scoring. The other keywords are `Detector.load`'s.
     """
-    walk = Walk(paths)
-    walk.paths += [path for listing in path_lists for path in read_path_list(listing)]
-    check(bool(walk.paths), "no photos were named. Give a folder or a file, or --list FILE.")
+    inputs = Inputs.of(paths, path_lists, every, watch)
+    walk, endless = inputs.walk, watch or bool(inputs.cameras)
+    check(not (ray and inputs.has_frames), "videos and cameras are scored on one machine. Leave out --ray.")
     check("" not in (sort_into, ray), "--sort-into or --ray is empty. Give it a value, or leave it out.")
     check(bool(sort_into) or not dry_run, "--dry-run shows what --sort-into would do. Add --sort-into DIR.")
     check(bool(sort_into) or not sort_mode, "--sort-mode says how --sort-into files photos. Add --sort-into DIR.")
     check(not (ray and watch), "--watch runs on one machine. Leave out --ray.")
-    check(not (loading and isinstance(bundle, Detector)), f"pass {', '.join(loading)} to Detector.load instead.")
     _check_engine_options(ray, **loading)
     sorter = Sorter(Path(sort_into), sort_mode or "copy", dry_run) if sort_into else None
     summary, output, stop = Summary(), Path(output), stop or threading.Event()
@@ -94,17 +117,23 @@ def serve_batch(
 
     with ExitStack() as stack:
         journal = stack.enter_context(lock(output, resume, overwrite))
-        scorer = _scorer(stack, bundle, ray, loading)
+        scorer = _scorer(stack, bundle, ray, loading, throughput=not inputs.cameras)
+        detector, drift = scorer.detector, DriftMonitor(live=endless)
+        cameras = None
+        if detector and inputs.has_frames:
+            footage = Footage(detector, every, stop, sorter.file_frame if sorter else None, drift)
+            cameras = stack.enter_context(Cameras(inputs.cameras, footage.side, every)) if inputs.cameras else None
         # A watched bundle may be taught more classes than it has now.
-        names = columns(scorer.detector.top if watch and scorer.detector else scorer.rule.top)
+        top, where = (detector.top, detector.where) if detector else (scorer.rule.top, loading.get("where", False))
+        names = columns(top if endless else scorer.rule.top, inputs.has_frames, where)
         file = ResultFile(journal, names, scorer.run)
         stack.callback(file.close)
         done: set[bytes] = set()
         if resume:
-            done = file.resume(Resumer(scorer.run, names, scorer.rule.classes, places, history, watch, bool(sorter)))
+            done = file.resume(Resumer(scorer.run, names, scorer.rule.classes, places, history, endless, bool(sorter)))
             for row in read_rows(journal):
                 note(row)
-        elif not watch and next(iter(walk), None) is None:
+        elif not endless and next(iter(walk), None) is None:
             skipped = f" (skipped: {walk.describe_skipped()})" if walk.skipped else ""
             raise FoborError(f"there are no photos in {', '.join(walk.paths[:3])}{skipped}. Check the path.")
         else:
@@ -112,14 +141,25 @@ def serve_batch(
             file.start()
         summary.resumed, started = summary.verdicts.total(), time.perf_counter()
 
-        def score(photos: Iterable[str]) -> Iterator[list[Row]]:
-            new = (path for path in photos if not done or places.key(path, stamp_of(path)) not in done)
-            return scorer.rows(takewhile(lambda _: not stop.is_set(), new))
+        def is_done(path: str, frame: int | None = None) -> bool:
+            stamp = stamp_of(path) if frame is None else f"{stamp_of(path)} {frame}"
+            return bool(done) and places.key(path, stamp) in done
 
+        def score(files: Iterable[str]) -> Iterator[list[Row]]:
+            new = takewhile(lambda _: not stop.is_set(), (path for path in files if not (done and is_done(path))))
+            for is_video, some in groupby(new, inputs.is_video) if inputs.has_frames else [(False, new)]:
+                if not is_video:
+                    yield from scorer.rows(some, drift)
+                for path in some if is_video else ():
+                    yield from footage.of_file(path, partial(is_done, path))
+
+        batches = _watched(Watcher(walk, stop), score, detector) if watch else score(walk)
+        if cameras:
+            batches, summary.cameras = chain(batches, footage.of_cameras(cameras)), cameras.counts
         with progress(None, "Scoring", "photos") as bar:
-            if not watch:
+            if not (watch or inputs.has_frames):
                 stack.callback(_count_ahead(walk, len(done), bar).set)
-            for rows in _watched(Watcher(walk, stop), score, scorer.detector) if watch else score(walk):
+            for rows in batches:
                 repeats = [history.repeated(row) for row in rows]
                 file.append([row for row, repeat in zip(rows, repeats, strict=True) if not repeat])
                 for row, repeat in zip(rows, repeats, strict=True):
@@ -131,14 +171,11 @@ def serve_batch(
                         history.add(repeat or row)
                 bar.update(len(rows))
         file.append([])
-        summary.used, summary.skipped, summary.seconds = (
-            scorer.used(),
-            walk.describe_skipped(),
-            time.perf_counter() - started,
-        )
+        summary.used, summary.skipped, summary.drift = scorer.used(), walk.describe_skipped(), drift.summary()
+        summary.seconds = time.perf_counter() - started
     errors = summary.verdicts["error"]
     check(
-        watch or stop.is_set() or summary.verdicts.total() > errors,
+        endless or stop.is_set() or summary.verdicts.total() > errors,
         f"no photo could be scored, of {errors}. The error column of {output} says why.",
     )
     return summary
@@ -162,7 +199,9 @@ def _check_engine_options(
     check(not (ray and ":" in device), "Ray hands out the cluster's GPUs itself. Use --device cuda, with no number.")
 
 
-def _scorer(stack: ExitStack, bundle: PathLike | Detector, ray: str | None, loading: dict[str, Any]) -> Scorer:
+def _scorer(
+    stack: ExitStack, bundle: PathLike | Detector, ray: str | None, loading: dict[str, Any], throughput: bool
+) -> Scorer:
     if loading.get("trust_engine") and not isinstance(bundle, Detector):
         check(
             TRT_ENGINE in (BUNDLES.listed(Path(bundle)) or [TRT_ENGINE]),
@@ -172,16 +211,13 @@ def _scorer(stack: ExitStack, bundle: PathLike | Detector, ray: str | None, load
         from fobor.runtime.batch.cluster import cluster_scorer
 
         if isinstance(bundle, Detector):
-            rule, bundle = bundle.rule, bundle.bundle.folder
-            loading = {"top": rule.top, "review": rule.review}
+            check(not loading, f"pass {', '.join(loading)} to Detector.load instead.")
+            loading.update(top=bundle.rule.top, review=bundle.rule.review, where=bundle.where)
+            bundle = bundle.bundle.folder
         return stack.enter_context(cluster_scorer(bundle, ray, loading))
-    detector = (
-        bundle
-        if isinstance(bundle, Detector)
-        else stack.enter_context(Detector.load(bundle, **{"throughput": True, **loading}))
-    )
+    detector = stack.enter_context(Detector.given(bundle, loading, throughput))
     run = run_id(detector.bundle, detector.rule)
-    return Scorer(lambda paths: score_rows(detector, paths), detector.describe, run, detector.rule, detector)
+    return Scorer(partial(score_rows, detector), detector.describe, run, detector.rule, detector)
 
 
 def _count_ahead(walk: Walk, done: int, bar: tqdm) -> threading.Event:
@@ -201,7 +237,7 @@ def _watched(
 ) -> Iterator[list[Row]]:
     """An idle round gives no rows, which is the result file's cue to look for an editor's changes."""
     for ready in watcher.rounds():
-        if detector and detector.refresh():
-            log.info("%s has changed. New photos are scored with it as it is now.", detector.bundle.folder)
+        if detector:
+            detector.refresh()
         for rows in score(ready) if ready else [[]]:
             yield [row for row in rows if row["verdict"] != "error" or not watcher.retry_later(row["path"])]

@@ -13,11 +13,15 @@ from contextlib import suppress
 from itertools import count, islice, takewhile
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from fobor.errors import FoborError, check, choose
 from fobor.progress import log
-from fobor.runtime.batch.rows import Row, Stamp, stamp_of
+from fobor.runtime.batch.rows import Row, Stamp, frame_of, stamp_of
 from fobor.runtime.photos.walk import SORTED_MARK
-from fobor.storage import LITTER
+from fobor.runtime.video.frames import is_video_name
+from fobor.storage import LITTER, replacing
 
 # Classes go under "known", so that one called "unknown" stays distinct.
 FOLDERS = {"known": "known", "unknown": "unknown", "review": "review", "error": "errors"}
@@ -47,6 +51,10 @@ def folder_name(label: str) -> str:
     safe = re.sub(rf'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$|{DEVICE}', "_", label, flags=re.IGNORECASE)
     safe = safe.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     return label if label and safe == label else f"{safe}-{_short_hash(label)}"
+
+
+def _pile_of(row: Row) -> str:
+    return FOLDERS[row["verdict"]] + (f"/{folder_name(row['label'])}" if row["verdict"] == "known" else "")
 
 
 def _short_hash(text: str) -> str:
@@ -81,11 +89,12 @@ class Sorter:
 
     def file(self, row: Row) -> None:
         """A photo that has changed since it was scored is not filed: the verdict is not its own."""
+        if is_video_name(row["path"]) or frame_of(row):
+            return
         source, stamp = Path(os.path.realpath(row["path"])), Stamp.of(row).file or stamp_of(row["path"])
         if not (stamp_of(row["path"]) == stamp and source.is_file() and os.access(source, os.R_OK)):
             return
-        pile = FOLDERS[row["verdict"]] + (f"/{folder_name(row['label'])}" if row["verdict"] == "known" else "")
-        names = _names(row["path"])
+        pile, names = _pile_of(row), _names(row["path"])
         used = [*islice(names, 2), *takewhile(self._piles.__contains__, names)]
         filed = [
             (at, name) for name in used for at in self._piles.get(name, ()) if _holds(self.folder / at / name, source)
@@ -103,6 +112,18 @@ class Sorter:
                 f"{row['path']} can't be filed in {self.folder / pile} ({error.strerror}). "
                 "Mend that or choose another --sort-mode, then add --resume."
             ) from None
+
+    def file_frame(self, row: Row, pixels: np.ndarray) -> None:
+        """A video's or camera's frame is saved as a photo, so that it can be checked and taught."""
+        name = folder_name(f"{Path(row['path']).stem}-{frame_of(row).replace(':', '').zfill(6)}")
+        pile, name = _pile_of(row), f"{name}-{_short_hash(row['path'] + row['stamp'])}.jpg"
+        if self.dry_run:
+            log.info("Would file frame %d of %s as %s", row["frame"], row["path"], self.folder / pile / name)
+        elif name not in self._piles:
+            self._list(f"{pile}/{name}")
+            (self.folder / pile).mkdir(parents=True, exist_ok=True)
+            with replacing(self.folder / pile / name) as file:
+                Image.fromarray(pixels).save(file, "JPEG", quality=95, subsampling=0)
 
     def _put(self, path: str, stamp: str, pile: str) -> bool:
         """False if the photo changed meanwhile."""
