@@ -10,7 +10,7 @@ import numpy as np
 from fobor.analysis import pictures
 from fobor.analysis.neighbours import Neighbour, neighbours
 from fobor.errors import check, require
-from fobor.runtime.bundle import EXPLAINED, SERVED, Bundle
+from fobor.runtime.bundle import EXPLAINED, SERVED, UNFAMILIAR, Bundle
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
 from fobor.runtime.photos.decode import Source
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from fobor.analysis.training_view import TrainingView
 
 CLOSEST = 5
+_WORST = (
+    "Its oddest spot is {:.1f} times as odd as a usual photo's, from {:.0%}, {:.0%} to {:.0%}, {:.0%} across and down."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Explanation:
             [
                 f'{result.verdict}, closest to "{result.label}": score {result.score:.6g}, against a threshold of '
                 f"{self.threshold:.6g}. {result.percentile:g}% of known photos score lower.",
+                *([_WORST.format(max(map(max, result.map)), *result.box)] if result.map and result.box else []),
                 *(["Closest classes:"] if result.top else []),
                 *(f"  {probability:7.1%}  {name}" for name, probability in result.top),
                 "Terms, which add up to the score:",
@@ -78,7 +82,12 @@ def explain(
         inner = slice(manifest.preprocessing.margin, manifest.preprocessing.margin + manifest.preprocessing.size)
         seen = pictures.enlarged(pixels[inner, inner])
         heat = {f'patches like "{result.label}"': pictures.heat(seen, outputs["patch_map"][0])} if mapped else {}
-        pictures.save_panels({f"{result.verdict}: {result.label}": seen, **heat}, output)
+        odd = (
+            {"unfamiliar: blue is usual, yellow is far off": pictures.unfamiliar(seen, outputs[UNFAMILIAR][0])}
+            if bundle.inspects
+            else {}
+        )
+        pictures.save_panels({f"{result.verdict}: {result.label}": seen, **odd, **heat}, output)
     return Explanation(
         result,
         float(rule.thresholds[outputs["probabilities"][0].argmax()]),

@@ -10,12 +10,15 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from fobor.errors import FoborError, check
 from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.preprocessing import Preprocessing
+from fobor.runtime.photos.preprocessing import WHOLE_FRAME, Preprocessing
 from fobor.runtime.photos.worker import Failure
+from fobor.runtime.regions import as_grid, worst_box
 from fobor.storage import PathLike, check_own_file, replacing
 
 SIDE, GAP, CAPTION = 336, 8, 26
 MARK = b"Software\0fobor"
+# On a bundle's map, 1 is the oddest spot of a usual known photo.
+UNFAMILIAR_SCALE, BOXED_ABOVE = (0.6, 2.2), 1.3
 # Dark blue through red to yellow.
 HEAT = np.array([[20, 20, 90], [120, 30, 130], [225, 70, 50], [255, 235, 90]])
 
@@ -40,16 +43,25 @@ def enlarged(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
 
 
-def _plane(values: np.ndarray, resampling: Image.Resampling) -> np.ndarray:
-    grid = round(len(values) ** 0.5)
-    return np.asarray(Image.fromarray(values.reshape(grid, grid).astype(np.float32)).resize((SIDE, SIDE), resampling))
+def _plane(values: np.ndarray, resampling: Image.Resampling, side: int = SIDE) -> np.ndarray:
+    return np.asarray(Image.fromarray(as_grid(values).astype(np.float32)).resize((side, side), resampling))
 
 
-def heat(photo: Image.Image, values: np.ndarray) -> Image.Image:
-    """One value a patch, from this photo's lowest to its highest."""
-    levels = _plane((values - values.min()) / (np.ptp(values) or 1), Image.Resampling.BILINEAR)
+def heat(photo: Image.Image, values: np.ndarray, scale: tuple[float, float] | None = None) -> Image.Image:
+    """One value a patch, coloured from one end of `scale` to the other, or from this photo's lowest to its highest."""
+    low, high = scale or (values.min(), values.max())
+    levels = _plane((values - low) / (high - low or 1), Image.Resampling.BILINEAR, photo.width)
     colours = np.stack([np.interp(levels, np.linspace(0, 1, len(HEAT)), channel) for channel in HEAT.T], -1)
     return Image.blend(photo.convert("L").convert("RGB"), Image.fromarray(colours.astype(np.uint8)), 0.6)
+
+
+def unfamiliar(photo: Image.Image, values: np.ndarray) -> Image.Image:
+    """A bundle's map on the scale that all its photos share, with a box if some spot is odder than usual."""
+    drawn = heat(photo, values, UNFAMILIAR_SCALE)
+    if values.max() > BOXED_ABOVE:
+        box = np.array(worst_box(as_grid(values), WHOLE_FRAME)) * (photo.width - 1)
+        ImageDraw.Draw(drawn).rectangle(box.tolist(), outline="white", width=max(1, photo.width // 160))
+    return drawn
 
 
 def spotlight(photo: Image.Image, chosen: np.ndarray) -> Image.Image:

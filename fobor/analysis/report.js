@@ -44,17 +44,21 @@ function control() {
 function histogram() {
   const [width, height, low, high] = [620, 280, data.edges[0], data.edges.at(-1)];
   const x = (score) => 10 + ((width - 20) * (Math.min(high, Math.max(low, score)) - low)) / (high - low);
-  const tallest = Math.max(...data.groups.flatMap((group) => group.bins.map((count) => count / (group.photos || 1)))) || 1;
+  const tallest = Math.max(...[...data.groups, data.calibration].flatMap((group) => group.bins.map((count) => count / (group.photos || 1)))) || 1;
   const bars = data.groups.flatMap((group, index) => group.bins.map((count, bin) => {
     const size = ((height - 20) * count) / (group.photos || 1) / tallest;
     const left = x(data.edges[bin]);
     return make("rect", { x: left, y: height - size, width: x(data.edges[bin + 1]) - left - 1, height: size, fill: colour(index), opacity: 0.6 });
   }));
+  const { bins, photos } = data.calibration;
+  const steps = bins.flatMap((count, bin) => [bin, bin + 1].map((edge) => [x(data.edges[edge]), height - ((height - 20) * count) / photos / tallest]));
+  const behind = make("polyline", { id: "calibration", points: [[10, height], ...steps, [width - 10, height]].join(" "), fill: "#8883", stroke: "#888" });
   const at = (stop) => x(data.thresholds[stop]);
-  return section("Scores", make("svg", { id: "histogram", width, viewBox: `0 0 ${width} ${height + 24}` }, bars,
+  return section("Scores", make("svg", { id: "histogram", width, viewBox: `0 0 ${width} ${height + 24}` }, behind, bars,
     live(make("line", { y1: 16, y2: height, stroke: "CanvasText", "stroke-width": 2 }), (line, stop) => set(line, { x1: at(stop), x2: at(stop) })),
     live(label(0, 11, "threshold"), (text, stop) => set(text, { x: Math.min(width - 30, Math.max(30, at(stop))) })),
-    label(10, height + 18, `${number(low)} (unknown)`, "start"), label(width - 10, height + 18, `${number(high)} (known)`, "end")));
+    label(10, height + 18, `${number(low)} (unknown)`, "start"), label(width - 10, height + 18, `${number(high)} (known)`, "end")),
+    make("p", { class: "quiet" }, `In grey, behind: the ${photos.toLocaleString()} known photos that set the threshold.`));
 }
 
 function roc() {
@@ -68,7 +72,7 @@ function roc() {
       set(dot, { cx, cy });
     }),
   ]);
-  return section("ROC curve", make("svg", { id: "roc", width: side + 60, viewBox: `0 0 ${side + 60} ${side + 34}` },
+  return section("Known against unknown photos accepted (ROC curve)", make("svg", { id: "roc", width: side + 60, viewBox: `0 0 ${side + 60} ${side + 34}` },
     make("rect", { x: 40, y: 10, width: side, height: side, fill: "none", stroke: "#8888" }), lines,
     label(36, 20, "100%", "end"), label(36, side + 24, "0", "end"), label(40 + side, side + 28, "100%"), label(40 + side / 2, side + 28, "unknown accepted"),
     set(label(-side / 2 - 10, 30, "known accepted"), { transform: "rotate(-90)" })));
@@ -99,22 +103,23 @@ function confusion({ names, rows, of }) {
 function gallery({ title, total, photos }) {
   return section(total > photos.length ? `${title} (${photos.length} of ${total.toLocaleString()})` : `${title} (${total})`,
     make("div", { class: "gallery" }, photos.map((photo) => make("figure", { title: photo.path },
-      make("img", photo.jpeg ? { src: `data:image/jpeg;base64,${photo.jpeg}`, alt: photo.path } : { alt: "can no longer be read" }),
+      photo.jpegs.length ? photo.jpegs.map((jpeg) => make("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: photo.path })) : make("img", { alt: "can no longer be read" }),
       make("figcaption", {}, make("b", {}, photo.label),
         photo.truth && photo.truth !== photo.label ? make("span", {}, `is ${photo.truth}`) : null,
         liveText("span", (stop) => `${number(photo.score)}, ${(stop === data.own ? photo.passes : photo.score >= data.thresholds[stop]) ? "known" : "unknown"}`),
-        make("span", {}, photo.path.split(/[\\/]/).at(-1)))))));
+        make("span", {}, photo.caption))))));
 }
 
 document.title = data.title;
 document.body.append(make("main", {},
-  make("h1", {}, data.title), make("p", { class: "quiet" }, data.about),
+  make("h1", {}, data.title), make("p", { class: "quiet", id: "about" }, `${data.date}. ${data.about}`),
   make("div", { id: "headlines" }, data.headlines.map((line) => make("p", {}, line))),
   make("div", { class: "row", id: "figures" }, Object.entries(data.figures).map(([name, value]) => make("div", { class: "figure" }, make("b", {}, value), name))),
   make("p", { class: "quiet" }, data.note),
   control(),
   make("div", { class: "row" }, histogram(), data.curves && roc()),
   make("div", { class: "row" }, classes(), data.confusion && confusion(data.confusion)),
+  data.inspects ? make("p", { class: "quiet" }, "Under each photo is what is unfamiliar in it, on one scale for all: blue is usual, and yellow is far off.") : null,
   data.galleries.map(gallery),
   data.errors?.length ? section("Photos that could not be scored", table("errors", ["path", "cause"], data.errors)) : null));
 updates.forEach((update) => update(data.own));

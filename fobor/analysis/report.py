@@ -1,31 +1,33 @@
 """The report: one offline HTML page. Its size does not grow with the number of photos beyond a few thousand."""
 
-import base64
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import partial
+from datetime import datetime
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fobor.analysis.figures import EXPLANATION, Evaluation
+from fobor.analysis.thumbnails import thumbnails
 from fobor.calib.threshold import fit_threshold
 from fobor.errors import check
 from fobor.runtime.batch.result_file import read_rows
+from fobor.runtime.batch.rows import frame_of
 from fobor.runtime.bundle import Bundle
-from fobor.runtime.photos.jobs import preview
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.worker import Failure
+from fobor.runtime.drift import DriftMonitor
 from fobor.runtime.results import Result
 from fobor.storage import PathLike, check_own_file, replacing
 
 MARK = b'<meta name="generator" content="fobor">'
 ACCEPTS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)
 BINS, CURVE_POINTS, PHOTOS_A_GALLERY, MOST_IN_MATRIX, MOST_ERRORS = 48, 200, 24, 30, 50
+MOST_FOR_DRIFT = 10_000
 
 
 class _Photo(NamedTuple):
@@ -34,6 +36,8 @@ class _Photo(NamedTuple):
     score: float
     passes: bool
     truth: str | None = None
+    frame: int | None = None
+    moment: str = ""
 
 
 def check_report_path(path: PathLike | None) -> None:
@@ -78,10 +82,15 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     check_report_path(path)
     photos, verdicts = [], Counter[str]()
     errors: list[list[str]] = []
+    is_live = False
     for row in read_rows(Path(results)):
         verdicts[row["verdict"]] += 1
         if row["verdict"] != "error" and row["score"] is not None:
-            photos.append(_Photo(row["path"], row["label"] or "", row["score"], row["verdict"] == "known"))
+            photo = _Photo(row["path"], row["label"] or "", row["score"], row["verdict"] == "known")
+            if frame_of(row):
+                is_live = is_live or bool(row["time"])
+                photo = photo._replace(frame=int(float(row["frame"])), moment=row["time"] or f"at {row['seconds']} s")
+            photos.append(photo)
         elif row["verdict"] == "error" and len(errors) < MOST_ERRORS:
             errors.append([_readable(row["path"]), row["error"]])
     page = _Page(Bundle.open(bundle), {"photos": photos})
@@ -90,7 +99,18 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     if not verdicts["review"] and any(photo.passes != (page.clearance(photo) >= 0) for photo in photos):
         note = "These verdicts are the result file's. The bundle's threshold has changed since, or they were corrected."
         page.follow(photos)
-    page.write(path, "Results", photos, furthest, headlines=[], figures=figures, note=note, errors=errors)
+    drift = DriftMonitor(live=is_live)
+    drift.observe_rows(islice(read_rows(Path(results)), 0, None, 1 + len(photos) // MOST_FOR_DRIFT), page.bundle)
+    page.write(
+        path,
+        "Results",
+        photos,
+        furthest,
+        headlines=list(filter(None, [drift.summary()])),
+        figures=figures,
+        note=note,
+        errors=errors,
+    )
 
 
 class _Page:
@@ -121,12 +141,27 @@ class _Page:
         manifest = self.bundle.manifest
         everything = [photo for group in self.groups.values() for photo in group]
         scores = [photo.score for photo in everything]
-        edges = np.histogram_bin_edges([*np.percentile(scores or [0], [0.1, 99.9]), self.calibration.threshold], BINS)
+        ends = [np.percentile(side or [0], [0.1, 99.9]) for side in (scores, self.calibration.scores)]
+        edges = np.histogram_bin_edges([*np.ravel(ends), self.calibration.threshold], BINS)
         galleries = {**galleries, "Nearest the threshold": sorted(everything, key=lambda p: abs(self.clearance(p)))}
-        with DecodePool() as pool:
-            pictures = [self._gallery(name, photos, pool) for name, photos in galleries.items() if photos]
+        shown = [photo for photos in galleries.values() for photo in photos[:PHOTOS_A_GALLERY]]
+        pictures = thumbnails(self.bundle, list(dict.fromkeys((photo.path, photo.frame) for photo in shown)))
+        captions = _captions([photo.path for photo in shown])
+
+        def bins(values: Sequence[float]) -> list[int]:
+            return np.histogram(np.clip(values, *edges[[0, -1]]), edges)[0].tolist()
+
+        def figure(photo: _Photo) -> dict[str, Any]:
+            caption = f"{captions[photo.path]} {photo.moment}".strip()
+            return photo._asdict() | {
+                "path": _readable(photo.path),
+                "caption": caption,
+                "jpegs": pictures[photo.path, photo.frame],
+            }
+
         data = {
             "title": f"{title}: {_readable(self.bundle.folder.name)}",
+            "date": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
             "about": f"{manifest.backbone}, {manifest.method}, {manifest.score} score, {manifest.precision}",
             "accepts": self.accepts,
             "own": self.own,
@@ -137,12 +172,18 @@ class _Page:
                 {
                     "name": name,
                     **self._tally(group),
-                    "bins": np.histogram(np.clip([p.score for p in group], *edges[[0, -1]]), edges)[0].tolist(),
+                    "bins": bins([photo.score for photo in group]),
                 }
                 for name, group in self.groups.items()
             ],
             "classes": self._classes(by_class),
-            "galleries": pictures,
+            "calibration": {"photos": len(self.calibration.scores), "bins": bins(self.calibration.scores)},
+            "inspects": self.bundle.inspects,
+            "galleries": [
+                {"title": name, "total": len(photos), "photos": list(map(figure, photos[:PHOTOS_A_GALLERY]))}
+                for name, photos in galleries.items()
+                if photos
+            ],
             **parts,
         }
         folder = files("fobor.analysis")
@@ -171,21 +212,16 @@ class _Page:
             for name, group in sorted(members.items())
         ]
 
-    def _gallery(self, title: str, photos: list[_Photo], pool: DecodePool) -> dict[str, Any]:
-        shown = photos[:PHOTOS_A_GALLERY]
-        previews = pool.map(partial(preview, self.bundle.manifest.preprocessing), [photo.path for photo in shown])
-        return {
-            "title": title,
-            "total": len(photos),
-            "photos": [
-                photo._asdict()
-                | {
-                    "path": _readable(photo.path),
-                    "jpeg": "" if isinstance(jpeg, Failure) else base64.b64encode(jpeg).decode(),
-                }
-                for photo, jpeg in zip(shown, previews, strict=True)
-            ],
-        }
+
+def _captions(paths: list[str]) -> dict[str, str]:
+    """Each path's last parts: as few as tell it from the others."""
+    parts = {path: re.split(r"[\\/]", _readable(path)) for path in paths}
+
+    def shortest(own: list[str]) -> str:
+        alone = (n for n in range(1, len(own)) if sum(other[-n:] == own[-n:] for other in parts.values()) == 1)
+        return "/".join(own[-next(alone, len(own)) :])
+
+    return {path: shortest(own) for path, own in parts.items()}
 
 
 def _readable(path: str) -> str:

@@ -7,8 +7,9 @@ import numpy as np
 
 from fobor.calib.calibration import margins
 from fobor.errors import check
-from fobor.runtime.bundle import Manifest
+from fobor.runtime.bundle import UNFAMILIAR, Manifest
 from fobor.runtime.engines.base import Outputs
+from fobor.runtime.regions import Box, as_grid, worst_box
 
 Verdict = Literal["known", "unknown", "review", "error"]
 MAX_TOP = 100
@@ -20,6 +21,9 @@ class Result:
 
     `percentile` is the share of known photos, 0 to 100, that score lower. `top` holds the best classes with their
     probabilities, if more than one was asked for. An error has only its `path` and `error`.
+
+    Where they were asked for, `map` says how unfamiliar each patch is, row by row, with 1 for the oddest spot of a
+    usual known photo. `box` is the worst region's left, top, right and bottom, as shares of the photo.
     """
 
     path: str | None
@@ -29,6 +33,8 @@ class Result:
     percentile: float | None = None
     error: str | None = None
     top: tuple[tuple[str, float], ...] = ()
+    box: Box | None = None
+    map: tuple[tuple[float, ...], ...] | None = None
 
 
 class DecisionRule:
@@ -44,6 +50,7 @@ class DecisionRule:
         calibration = manifest.calibration
         self.classes, self.top, self.review = manifest.classes, min(top, len(manifest.classes)), review
         self.thresholds = calibration.thresholds(self.classes)
+        self.region = manifest.preprocessing.region
         self.known = np.sort(calibration.scores)
         self.near, self.torn = 0.0, 0.0
         if review:
@@ -63,14 +70,21 @@ class DecisionRule:
         percentiles = (100 * np.searchsorted(self.known, scores) / len(self.known)).round(1)
         finite = np.isfinite(scores) & np.isfinite(probabilities).all(1)
         columns = (array.tolist() for array in (finite, verdicts, best, scores, percentiles))
+        maps = outputs.get(UNFAMILIAR, [None] * len(paths))
         return [
-            Result(path, verdict, self.classes[label], score, percentile, None, self._top(row))
+            Result(path, verdict, self.classes[label], score, percentile, None, self._top(row), *self._where(values))
             if is_finite
             else Result(path, "error", error="its score is not finite. Export with --precision fp32.")
-            for path, row, is_finite, verdict, label, score, percentile in zip(
-                paths, probabilities, *columns, strict=True
+            for path, row, values, is_finite, verdict, label, score, percentile in zip(
+                paths, probabilities, maps, *columns, strict=True
             )
         ]
+
+    def _where(self, values: np.ndarray | None) -> tuple[Box | None, tuple[tuple[float, ...], ...] | None]:
+        if values is None:
+            return None, None
+        grid = as_grid(values.astype(float))
+        return worst_box(grid, self.region), tuple(map(tuple, grid.round(2).tolist()))
 
     def _top(self, probabilities: np.ndarray) -> tuple[tuple[str, float], ...]:
         order = np.argsort(-probabilities, kind="stable")[: self.top] if self.top > 1 else ()
