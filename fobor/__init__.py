@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fobor.runtime.batch.serving import serve_batch as serve_batch
     from fobor.runtime.detector import Detector as Detector
     from fobor.runtime.results import Result as Result
+    from fobor.server.running import serve as serve
     from fobor.toolkit.training import train as train
     from fobor.update.calibrating import calibrate as calibrate
     from fobor.update.revisions import undo as undo
@@ -32,6 +33,7 @@ _PUBLIC = {
     "calibrate": ("update.calibrating", ()),
     "undo": ("update.revisions", ()),
     "serve_batch": ("runtime.batch.serving", ()),
+    "serve": ("server.running", ()),
     "Detector": ("runtime.detector", ()),
     "Result": ("runtime.results", ()),
     "evaluate": ("analysis.evaluation", ()),

@@ -1,5 +1,9 @@
 """A ready bundle and photos for it, for tests that must run without torch."""
 
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,3 +26,14 @@ def with_threshold(folder, threshold, **fields):
     """Change a copy of the bundle, as calibrate would."""
     manifest = Bundle.open(folder).manifest
     BUNDLES.seal(folder, replace(manifest, calibration=replace(manifest.calibration, threshold=threshold), **fields))
+
+
+@contextmanager
+def serving(bundle, *options):
+    """`fobor serve` on a free port of the loopback. Gives its process and that port."""
+    command = [sys.executable, "-m", "fobor", "serve", bundle, "--port", "0", *map(str, options)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, int(next(found[1] for line in process.stderr if (found := re.search(r":(\d+), ", line))))
+        finally:
+            process.terminate()

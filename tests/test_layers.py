@@ -18,7 +18,8 @@ MAY_IMPORT = {
     "export": BELOW_STAGES | {"stages", "network", "toolkit"},
     "update": BELOW_STAGES | {"stages", "toolkit"},
     "analysis": BELOW_STAGES | {"stages", "network", "toolkit"},
-    "cli": {"analysis"},
+    "server": {"runtime"},
+    "cli": {"analysis", "runtime"},
 }
 
 

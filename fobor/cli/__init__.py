@@ -57,6 +57,7 @@ for _command in (
     building.train,
     building.export,
     serving.serve_batch,
+    serving.serve,
     inspecting.evaluate,
     inspecting.explain,
     updating.teach,

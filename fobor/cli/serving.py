@@ -1,7 +1,8 @@
-"""serve-batch."""
+"""serve-batch and serve."""
 
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -9,6 +10,23 @@ import click
 import fobor
 from fobor.cli.options import PATH, engine_options, given, say
 from fobor.signals import handling
+
+
+def result_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option(
+            "--where", is_flag=True, help="Add a map of what is unfamiliar, and a box around the worst of it."
+        ),
+        click.option(
+            "--review",
+            type=float,
+            metavar="RATE",
+            help='Give the most doubtful photos the verdict "review", such as 0.05.',
+        ),
+        click.option("--top", type=int, metavar="K", help="Add the runner-up classes, to K in all."),
+    ):
+        command = option(command)
+    return command
 
 
 @click.command("serve-batch")
@@ -31,15 +49,20 @@ from fobor.signals import handling
 @click.option("--sort-mode", help="copy (default), link or hardlink.")
 @click.option("--dry-run", is_flag=True, help="Show where --sort-into would file each photo, and file none.")
 @click.option("--watch", is_flag=True, help="Keep scoring photos as they arrive, until Ctrl-C or SIGTERM.")
-@click.option("--top", type=int, metavar="K", help="Add the runner-up classes, to K in all.")
 @click.option(
-    "--review", type=float, metavar="RATE", help='Give the most doubtful photos the verdict "review", such as 0.05.'
+    "--every", type=float, metavar="SECONDS", help="Score one frame of a video or camera in each such period."
 )
+@result_options
 @click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page to look at.")
 @click.option("--ray", metavar="ADDRESS|local", help="Score on a Ray cluster.")
 @engine_options
 def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | None, **options: Any) -> None:
-    """Write a row for every photo under PATHS."""
+    """Write a row for every photo under PATHS.
+
+    PATHS can also be video files, rtsp:// addresses and cameras such as /dev/video0, which get a row a frame.
+    """
+    from fobor.runtime.video.frames import is_live
+
     stop = threading.Event()
     if options["dry_run"] and click.get_current_context().find_root().params["quiet"]:
         raise click.UsageError("--quiet hides all that --dry-run shows. Leave one out.")
@@ -49,7 +72,27 @@ def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | 
         check_report_path(report)
         if output == "-":
             raise click.UsageError("--report reads the result file. Pass -o FILE.")
-    with handling((signal.SIGINT, signal.SIGTERM) if options["watch"] else (), lambda _: stop.set()):
+    with handling(
+        (signal.SIGINT, signal.SIGTERM) if options["watch"] or any(map(is_live, paths)) else (), lambda _: stop.set()
+    ):
         say(fobor.serve_batch(bundle, paths, output, stop=stop, **given(options)))
     if report:
         fobor.report_results(bundle, output, report)
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.option("--host", help="The address to listen on. Default: 127.0.0.1. One that others can reach needs a token.")
+@click.option("--port", type=int, help="Default: 8000.")
+@click.option("--max-megabytes", type=float, help="Refuse a larger request with 413. Default: 32.")
+@click.option(
+    "--max-queue", type=int, help="Refuse requests with 503 while this many photos wait. Default: 128 on a CPU."
+)
+@result_options
+@engine_options
+def serve(bundle: str, **options: Any) -> None:
+    """Answer HTTP requests with BUNDLE: POST /predict, and GET /health, /metrics and /openapi.json.
+
+    If the variable FOBOR_TOKEN is set, clients must send it as a bearer token.
+    """
+    fobor.serve(bundle, **given(options))
