@@ -24,7 +24,7 @@ from PIL import Image
 import fobor
 from bench import peers
 from bench.seeded import seeded_model
-from bench.timing import FOBOR, Cost, Loop, command, race
+from bench.timing import FOBOR, Cost, Loop, command, race, show
 from fobor.export import token_merging
 from fobor.runtime.batch.scoring import score_rows
 from fobor.runtime.bundle import Bundle
@@ -40,10 +40,6 @@ FILES = {
     "PNG": (".png", None),
     "HEIC": (".heic", None),
 }
-
-
-def show(what: str, ours: float, theirs: float, unit: str) -> None:
-    print(f"| {what} | {ours:.4g} {unit} | {theirs:.4g} | {ours / theirs:.2f} |", flush=True)
 
 
 def run(*arguments: object) -> Cost:

@@ -24,6 +24,10 @@ class Cost(NamedTuple):
     megabytes: float
 
 
+def show(what: str, ours: float, theirs: float, unit: str) -> None:
+    print(f"| {what} | {ours:.4g} {unit} | {theirs:.4g} | {ours / theirs:.2f} |", flush=True)
+
+
 def race(contenders: Mapping[str, tuple[Loop, list[str]]], rounds: int) -> dict[str, float]:
     """The best photos a second of each, as they take turns."""
     best = dict.fromkeys(contenders, 0.0)

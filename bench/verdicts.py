@@ -12,12 +12,14 @@ import numpy as np
 
 OPEN_SET = ("objects", "grocery", "flowers", "steel", "birds", "aerial", "clothing", "signs")
 FIGURES = {"known pass": "accepted", "unknown pass": "false_accepts", "FPR95": "fpr95", "AUROC": "auroc"}
+# Commands that another install runs.
+PYTHONS: dict[str, str] = {}
 
 
 def fobor(*arguments: object) -> tuple[str, float]:
     """What a command prints, and the seconds that it takes."""
     started = time.perf_counter()
-    command = [sys.executable, "-m", "fobor", *map(str, arguments)]
+    command = [PYTHONS.get(str(arguments[0]), sys.executable), "-m", "fobor", *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout, time.perf_counter() - started
 
 

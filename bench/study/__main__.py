@@ -34,7 +34,10 @@ def reshaped(measure: Measure, **shape: object) -> Measure:
 
 def main_table() -> Table:
     yield "fobor's default", scored(AUTO)
-    yield "the paper's recipe, GL-MCM", scored(Training("locoop", "paper", CACHED_PAPER), "gl-mcm")
+
+
+def baselines_table() -> Table:
+    yield "fobor's score with plain prompts", scored(ZERO_SHOT)
     yield "zero-shot, GL-MCM", scored(ZERO_SHOT, "gl-mcm")
     yield "Mahalanobis", partial(Episode.baseline, name="mahalanobis")
     yield "nearest training photo", partial(Episode.baseline, name="nearest")
@@ -46,11 +49,10 @@ def paper_table() -> Table:
 
 
 def shapes_table() -> Table:
-    yield "folders named by number", reshaped(scored(AUTO), numbered=True)
+    """This and the tables of draws use plain prompts, which score as tuned ones do and take no time."""
+    yield "folders named by number", reshaped(scored(ZERO_SHOT), numbered=True)
     for shots in (4, 2, 1):
-        yield f"{shots} a class", reshaped(scored(AUTO), shots=shots)
-    yield "3 classes of 8", reshaped(scored(AUTO), classes=3, shots=8)
-    yield "2 classes", reshaped(scored(AUTO), classes=2)
+        yield f"{shots} a class", reshaped(scored(ZERO_SHOT), shots=shots)
 
 
 def drawn(measure: Measure, **shape: object) -> Measure:
@@ -59,16 +61,15 @@ def drawn(measure: Measure, **shape: object) -> Measure:
 
 
 def draws_table() -> Table:
-    yield "3 to 8 classes", drawn(scored(AUTO))
+    yield "3 to 8 classes", drawn(scored(ZERO_SHOT))
 
 
 def one_class_table() -> Table:
     """Each seed draws another class."""
-    yield "1 class", reshaped(scored(AUTO), classes=1)
+    yield "1 class", reshaped(scored(ZERO_SHOT), classes=1)
 
 
 def misfiled_table() -> Table:
-    """With plain prompts, so that many draws are quick."""
     for shots in (16, 8):
         yield f"{shots} a class", drawn(scored(ZERO_SHOT), shots=shots)
         yield "and 2 misfiled unknowns", drawn(scored(ZERO_SHOT), shots=shots, misfiled=2)
@@ -117,6 +118,7 @@ def relevance_table() -> Table:
 
 TABLES = {
     "main": main_table,
+    "baselines": baselines_table,
     "paper": paper_table,
     "shapes": shapes_table,
     "draws": draws_table,

@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,10 @@ from fobor.head.forward import Head
 from fobor.head.spec import HeadSpec
 from fobor.network.weights import save_weights
 from fobor.storage import digest
+from fobor.toolkit.dataset import read_words
 from fobor.toolkit.features import PLAIN
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Shot
-from fobor.toolkit.naming import words_of
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.settings import Settings
@@ -73,12 +74,15 @@ class Episode:
 
     @cached_property
     def taken(self) -> list[str]:
-        return random.Random(self.seed).sample(self.task.photos("test/near"), self.misfiled + self.examples)
+        return random.Random(self.seed).sample(
+            self.task.photos(f"test/{self.task.unknown}"), self.misfiled + self.examples
+        )
 
     @cached_property
     def known(self) -> list[Shot]:
         """A shot's name is its file."""
-        by_class = [[photo for photo in self.task.photos("train") if class_of(photo) == name] for name in self.names]
+        folders = {name: list(photos) for name, photos in groupby(self.task.photos("train"), class_of)}
+        by_class = [folders[name] for name in self.names]
         drawn = [
             (photo, label)
             for label, photos in enumerate(by_class)
@@ -90,8 +94,12 @@ class Episode:
     @cached_property
     def tests(self) -> dict[str, list[str]]:
         known = [photo for photo in self.task.photos("test/known") if class_of(photo) in self.names]
-        near = [photo for photo in self.task.photos("test/near") if photo not in self.taken]
-        return {"known": known, "near": near, "far": self.task.photos("test/far")}
+        near = [photo for photo in self.task.photos(f"test/{self.task.unknown}") if photo not in self.taken]
+        return {
+            "known": known,
+            "near": near,
+            "far": self.task.photos("test/far") if self.task.unknown == "near" else [],
+        }
 
     @property
     def tested(self) -> list[Row]:
@@ -112,7 +120,7 @@ class Episode:
         method, clip, settings = METHODS[training.method], self.features.clip, self.settings(training)
         if not clip.text:
             return {}
-        words = [str(label) if self.numbered else words_of(name) for label, name in enumerate(self.names)]
+        words = read_words(tuple(map(str, range(len(self.names))) if self.numbered else self.names), self.task.names)
         tunes = bool(method.class_loss) and len(words) > 1
         shots = self.folded(training) if tunes else []
         job = ([(shot.key, shot.label, shot.fold) for shot in shots], settings, self.seed) if tunes else ()

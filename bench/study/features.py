@@ -26,7 +26,11 @@ from fobor.toolkit.settings import Settings
 
 @dataclass(frozen=True)
 class Task:
+    """`unknown` is the folder under test/ that the figures are of. `names` is a file for --class-names."""
+
     folder: Path
+    unknown: str = "near"
+    names: Path | None = None
 
     @cache  # noqa: B019 (a task lives as long as the study)
     def photos(self, split: str) -> list[str]:
