@@ -18,6 +18,7 @@ from fobor.head.forward import Head, ScoreOutput, weigh
 from fobor.head.ops import NUMPY
 from fobor.head.scores import SCORES
 from fobor.head.spaces import SPACES
+from fobor.head.spec import UNKNOWN
 from fobor.head.terms import TERMS
 
 SYNTHETIC = (Role.SYNTHETIC, Role.SYNTHETIC_TEST)
@@ -152,12 +153,13 @@ def _fit_weighted(
 
 def _unfitted(head: Head, support: Support, terms: Collection[str]) -> Head:
     """The head with the model's tensors alone, and with those of the `terms` that this support set can give."""
-    texts, has_rivals = int((head.text_rows >= 0).sum()), head.spec.classes > 1 or support.photos(Role.UNKNOWN).any()
+    # A lone class still has the synthetic pictures to be told from. To `local`, a blank frame has no odd patch.
+    texts, has_rivals = int((head.text_rows >= 0).sum()), head.spec.classes > 1 or (support.labels == UNKNOWN).any()
 
     def usable(name: str) -> bool:
         term = TERMS[name]
         if term.space:
-            return term.space in support.spaces and (has_rivals or not term.discriminates)
+            return term.space in support.spaces and bool(has_rivals or not term.discriminates)
         return name in support.measured and texts > term.discriminates
 
     spec = replace(head.spec, terms=tuple(filter(usable, terms)))
