@@ -36,8 +36,8 @@ def fit_fusion(
         best = others.max(2)
         return (centres - best.mean(0)) / np.ma.sqrt((spreads**2 + best.var(0)) / 2)
 
-    is_own = (labels[:, None] == np.arange(terms.shape[2]))[:, None]
-    from_rivals = separation(np.ma.array(terms, mask=is_own | ~given | true.mask[..., None]))
+    is_own = labels[:, None, None] == np.arange(terms.shape[2])
+    from_rivals = separation(np.ma.array(terms, mask=is_own | ~given | ~given.T[labels][..., None]))
     discriminates, asks_text = np.array([(TERMS[name].discriminates, not TERMS[name].space) for name in names]).T
     tested = ~np.ma.getmaskarray(from_rivals)
     par = from_rivals[~discriminates].max() if tested.any() else 1.0
@@ -52,7 +52,7 @@ def fit_fusion(
     merit *= [TERMS[name].prior for name in names] * (true.count(0) > 0)
     weights = (merit / merit.sum() / spreads)[:, None] * given
     if not given.all():  # a class without text leans on the other terms, so that its photos' totals spread as widely
-        standard = (true - centres).filled(0)[given.all(0)[labels]] * weights.max(1)
+        standard = (true - centres).filled(0)[given[:, labels].all(0)] * weights.max(1)
         if len(standard) > 1:
             weights[:, ~given.all(0)] *= standard.sum(1).std() / (standard[:, given.all(1)].sum(1).std() + 1e-9)
     totals = ((terms - centres[:, None].astype(terms.dtype)) * weights.astype(terms.dtype)).sum(1)

@@ -34,8 +34,12 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
 @click.command()
 @click.argument("data", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, metavar="MODEL", help="The model folder to write.")
-@click.option("--method", help="locoop (default), coop, sct, mambo, fa, zero-shot, features or classifier.")
-@click.option("--no-fobor", is_flag=True, help="The host method alone, without ABS and CFR.")
+@click.option(
+    "--method", help="How prompts are tuned: locoop (default), coop, sct, mambo, fa, zero-shot, features or classifier."
+)
+@click.option(
+    "--no-fobor", is_flag=True, help="Tune without FoBoR's two losses, for background and for confusable patches."
+)
 @click.option("--recipe", help="auto (default), or paper for the published training.")
 @click.option("--backbone", help="An open_clip name (default ViT-B-16-SigLIP2), or timm/NAME, which has no text.")
 @click.option("--small", is_flag=True, help="A small, quick encoder for small devices. It does not read class names.")
@@ -54,18 +58,21 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
 @click.option(
     "--region", callback=_region, metavar="L,T,R,B", help="Use only this part of every photo, as shares of it."
 )
-@click.option("--prompts", type=PATH, help="Take the prompts from a CoOp-family checkpoint, and tune none.")
+@click.option("--prompts", type=PATH, help="Take the prompts from a research program's checkpoint, and tune none.")
 @click.option(
     "--set",
     "settings",
     multiple=True,
     callback=_pairs,
     metavar="NAME=VALUE",
-    help="Change a setting, such as cfr=false.",
+    help="Change a setting, such as steps=20.",
 )
 @click.option("--device", help="auto (default), cpu or cuda:N.")
 def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
-    """Tune prompts on DATA, which holds a folder of photos for each class."""
+    """Make a model from DATA, which holds a folder of photos for each class.
+
+    It tunes the prompts: the sentences by which a pretrained image and text encoder, the backbone, knows each class.
+    """
     started = time.perf_counter()
     fobor.train(data, output, fobor=not no_fobor, **given(options))
     say(f"Wrote the model {output} in {time.perf_counter() - started:.0f} s.")
@@ -74,13 +81,22 @@ def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
 @click.command()
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, metavar="BUNDLE", help="The bundle folder to write.")
-@click.option("--score", help="auto (default), fused, mcm, gl-mcm, r-mcm, neglabel, msp, energy or max-logit.")
-@click.option("--temperature", type=float, help="Default: 1.")
-@click.option("--react", callback=_percentile, metavar="PERCENTILE|off", help="Clip activations there. Default: off.")
+@click.option(
+    "--score",
+    help="How photos are scored: auto (default), which is fused, or a paper's score. Those are mcm (maximum concept "
+    "matching), gl-mcm (with patches too), r-mcm, neglabel, msp (maximum softmax probability), energy and max-logit.",
+)
+@click.option("--temperature", type=float, help="Divide similarities by this before a softmax. Default: 1.")
+@click.option(
+    "--react",
+    callback=_percentile,
+    metavar="PERCENTILE|off",
+    help="Clip the encoder's largest activations there (ReAct). Default: off.",
+)
 @click.option("--react-level", type=float, help="Clip activations at this value.")
 @click.option("--bats", type=float, metavar="DEVIATIONS", help="Clip each channel to its mean, plus or minus this.")
-@click.option("--ash", type=float, metavar="PERCENT", help="ASH-S: drop this share of each photo's activations.")
-@click.option("--tta", is_flag=True, help="Average four views of each photo, at four times the cost.")
+@click.option("--ash", type=float, metavar="PERCENT", help="Drop this share of each photo's smallest activations.")
+@click.option("--tta", is_flag=True, help="Test-time augmentation: average four views, at four times the cost.")
 @click.option("--accept", type=float, help="The share of new known photos that should pass. Default: 0.95.")
 @false_accept_option
 @click.option("--per-class", is_flag=True, help="Give a class its own threshold where it has photos enough.")
@@ -90,16 +106,16 @@ def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
 @click.option("--target", help="cpu or gpu. Default: this machine's kind.")
 @click.option("--precision", help="auto (default: int8 for a CPU, fp16 for a GPU), fp32, fp16 or int8.")
 @click.option("--fast", is_flag=True, help="A smaller input: more speed, for a little accuracy.")
-@click.option("--all-patches", is_flag=True, help="Never merge a ViT's patches: slower, with a finer heat map.")
+@click.option("--all-patches", is_flag=True, help="Never merge a photo's similar patches: slower, and a little surer.")
 @click.option(
     "--inspect/--no-inspect",
     default=None,
     help="Check each patch for small defects. Default: for one class whose photos are alike.",
 )
-@click.option("--trt", is_flag=True, help="Also build a TensorRT engine.")
+@click.option("--trt", is_flag=True, help="Also build an engine for TensorRT, NVIDIA's GPU runtime.")
 @click.option("--compute-capability", metavar="X.Y", help="Build that engine for another GPU, with TensorRT-RTX.")
 def export(model: str, output: str, inspect: bool | None, **options: Any) -> None:
-    """Make a self-contained bundle from MODEL, and check it against PyTorch."""
+    """Make a bundle from MODEL: a folder that holds the whole detector, and runs without PyTorch."""
     started = time.perf_counter()
     bundle = fobor.export_bundle(model, output, inspect=inspect, **given(options))
     kind = f"{bundle.manifest.score}, {bundle.manifest.precision}, {bundle.size / 1e6:.0f} MB"

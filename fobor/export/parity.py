@@ -107,7 +107,7 @@ class Trial:
             support, head = support.of_classes(labels), head.of_classes(labels)
         classes = list(map(str, labels))
         fitted = fit(support, head, classes, Goal(), keep_suspects=True)
-        answers = {}
+        answers: dict[tuple[str, int], int] = {}
         for part, scored in ((fitted.rows, fitted.known), (tried, scored_by(fitted.head, tried))):
             named = np.array(labels)[scored.probabilities.argmax(1)]
             given = np.where(fitted.calibration.passes(scored, classes), named, UNKNOWN)

@@ -136,7 +136,7 @@ class Detector:
     def teach(self, photos: PathLike | Mapping[str, Any] | None = None, **keywords: Any) -> Any:
         """As `fobor.teach` on this detector's bundle, which it then uses."""
         choice = self._choice
-        own = {
+        own: dict[str, Any] = {
             "device": choice.device,
             "engine": choice.engine,
             "trust_engine": choice.options.trust_engine,
@@ -237,9 +237,7 @@ class Detector:
 
     def _submit(self, edition: _Edition, photos: list[tuple[str | None, Any]]) -> Future[Scored]:
         paths, sources = map(list, zip(*photos, strict=True))
-        return edition.runner.batcher.submit(
-            sources, lambda *outcome: Scored(paths, *outcome, edition.bundle, edition.rule)
-        )
+        return edition.runner.batcher.submit(sources, partial(Scored, paths, bundle=edition.bundle, rule=edition.rule))
 
     def results(self, scored: Scored) -> list[Result]:
         rows = list(zip(scored.paths, scored.failures, strict=True))

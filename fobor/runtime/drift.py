@@ -35,6 +35,7 @@ class DriftMonitor:
     def __init__(self, live: bool) -> None:
         self.live, self.alarm, self._first_alarm, self._reread = live, "", "", 0
         self._bundle: Bundle | None = None
+        self._quiet = WINDOW  # photos since the last alarm, so that one that flickers is logged once
         self._odd_light: deque[bool] = deque(maxlen=LIGHT_WINDOW)
         self._ranks: deque[float] = deque(maxlen=WINDOW)
         self._rank_sum, self._ranked = 0.0, 0

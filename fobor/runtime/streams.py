@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -68,6 +67,6 @@ def threaded_map(work: Callable[[T], U], items: Iterable[T], threads: int, ahead
     """`map` on threads of its own."""
     executor = ThreadPoolExecutor(threads)
     try:
-        yield from in_order(partial(executor.submit, work), items, ahead)
+        yield from in_order(lambda item: executor.submit(work, item), items, ahead)
     finally:
         executor.shutdown(wait=False)

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -48,7 +49,7 @@ class Service:
     def __init__(self, detector: Detector, token: str | None, max_bytes: int, max_queue: int) -> None:
         self.detector, self.token, self.max_bytes, self.max_queue = detector, token, max_bytes, max_queue
         self.waiting, self.drift, self.registry = 0, DriftMonitor(live=True), prometheus.CollectorRegistry()
-        own = {"namespace": "fobor", "registry": self.registry}
+        own: dict[str, Any] = {"namespace": "fobor", "registry": self.registry}
         self._verdicts = prometheus.Counter("photos", "Photos scored, by verdict.", ["verdict"], **own)
         self._refusals = prometheus.Counter("refusals", "Requests refused, by status.", ["status"], **own)
         self._seconds = prometheus.Histogram("request_seconds", "From a request's start to its results.", **own)

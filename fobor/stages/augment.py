@@ -40,7 +40,7 @@ def augment(pixels: np.ndarray, key: str, view: int) -> np.ndarray:
     box = (x, y, x + CROP_SIDE * side, y + CROP_SIDE * side)
     crop = Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC, box)
     crop = crop.filter(ImageFilter.GaussianBlur(draw(0, BLUR * side)))
-    gains = draw(*BRIGHTNESS) * np.exp([[draw(-TINT, TINT)], [0], [draw(-TINT, TINT)]])
+    gains = draw(*BRIGHTNESS) * np.exp([draw(-TINT, TINT), 0.0, draw(-TINT, TINT)])[:, None]
     curves = 255 * gains * np.linspace(0, 1, 256) ** np.exp(draw(-GAMMA, GAMMA))
     lit = np.asarray(crop.point(curves.clip(0, 255).round().astype(int).ravel().tolist()))
     return lit[:, ::-1] if view == 2 else lit

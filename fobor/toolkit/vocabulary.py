@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fobor.errors import require
 
@@ -44,7 +45,7 @@ def siglip_vocabulary(path: Path) -> Vocabulary:
     from open_clip.tokenizer import canonicalize_text
     from tokenizers import Tokenizer
 
-    tokeniser = Tokenizer.from_file(str(path))
+    tokeniser: Any = Tokenizer.from_file(str(path))
     if hasattr(tokeniser, "compile"):  # from version 1, which Python 3.10 can't have
         tokeniser = tokeniser.compile()
 

@@ -148,7 +148,7 @@ def _from_scores(
         if paths:
             known, read = _served(detector, paths)
             _check_known(bundle, known, list(map(short_name, read)), force)
-            high = np.mean(known.scores > np.median(old.scores))
+            high = float(np.mean(known.scores > np.median(old.scores)))
             check(
                 force or high < SEEN_SHARE or len(read) < FEWEST_TO_SEEM_SEEN or bundle.manifest.score != "fused",
                 "those photos score as high as training photos do, which pass too easily to set a threshold by. Give "

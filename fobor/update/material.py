@@ -28,7 +28,7 @@ class Given(NamedTuple):
 def gather(photos: PathLike | Mapping[str, Any] | None, unknown: Any, classes: Sequence[str], bgr: bool) -> list[Given]:
     """Class names come out as `classes` spell them, where they name one of those."""
     by_class = {} if photos is None else photos if isinstance(photos, Mapping) else _in_folder(Path(photos), classes)
-    given = []
+    given: list[Given] = []
     for name, sources in by_class.items():
         check(isinstance(name, str) and bool(name.strip()), f"{name!r} is no name for a class. Use some text.")
         given += _listed(sources, None if is_unknown(name) else find_class(name, classes) or name)
@@ -64,7 +64,7 @@ def _in_folder(root: Path, classes: Sequence[str]) -> Mapping[str, list[Path]]:
 def _listed(sources: Any, label: str | None) -> Iterator[Given]:
     many = as_many(sources)
     if isinstance(many, list | tuple) and all(map(path_of, many)):
-        yield from (Given(path, short_name(path), label) for path in Walk(many))  # type: ignore[arg-type]
+        yield from (Given(path, short_name(path), label) for path in Walk(many))
     else:
         started = time.time()
         for number, source in enumerate(many, 1):

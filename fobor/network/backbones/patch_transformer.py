@@ -87,7 +87,7 @@ def attention_bias(groups: Groups | None, tokens: Tensor) -> Tensor | None:
     return groups.attention_bias().to(tokens.dtype) if groups else None
 
 
-def from_timm(trunk: dict[str, Tensor], heads: int) -> tuple[dict[str, int | float], dict[str, Tensor]]:
+def from_timm(trunk: dict[str, Tensor], heads: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The options and weights that any plain timm ViT's state gives. Its layer scales go into the layers."""
     width, _, patch, _ = trunk["patch_embed.proj.weight"].shape
     lead, positions = int("cls_token" in trunk), trunk["pos_embed"][0]

@@ -135,8 +135,8 @@ class DecodePool:
         self._own_workers()
         if isinstance(sources, list) and len(sources) <= at_once:  # one job gains nothing from another thread
             return iter(self._run(job, list(map(plain, sources))))
-        submit = partial(self._threads.submit, self._run, job)
-        return chain.from_iterable(in_order(submit, batched(map(plain, sources), at_once), 2 * self.size))
+        jobs, work = batched(map(plain, sources), at_once), partial(self._run, job)
+        return chain.from_iterable(in_order(lambda some: self._threads.submit(work, some), jobs, 2 * self.size))
 
     def close(self) -> None:
         _stop_all(self._workers, self._owner)
