@@ -26,7 +26,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--threads", type=int, help="CPU threads for the engine. Default: all usable cores."),
         click.option("--workers", type=int, help="Decode processes. Default: one a usable core."),
         click.option(
-            "--batch-size", type=int, help="Photos a batch. Default: 4 on a CPU; on a GPU what fits, up to 256."
+            "--batch-size", type=int, help="Photos a batch. Default: 4 or 8 on a CPU; on a GPU what fits, up to 256."
         ),
         click.option("--engine", help="auto (default), tensorrt, openvino, onnxruntime or pytorch."),
         click.option("--device", help="auto (default), cpu, cuda for every GPU, or cuda:N,M."),

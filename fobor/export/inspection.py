@@ -1,6 +1,5 @@
 """Whether a bundle should look at each patch, as inspecting parts for small defects needs."""
 
-
 import numpy as np
 import torch
 

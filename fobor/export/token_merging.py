@@ -32,11 +32,13 @@ class Merging(NamedTuple):
 MERGING = {
     "vit": Merging({6: 0.816, 7: 0.653, 9: 0.408}, 0.04),
     "siglip": Merging({6: 0.816, 7: 0.612, 9: 0.367}, 0.15),
-    "plain-vit": Merging({6: 0.816, 7: 0.653, 9: 0.408}, 0.15),
+    "plain-vit": Merging({6: 0.72, 7: 0.56, 9: 0.33}, 0.15),
 }
 FEWEST_GROUPS = 24
 # --fast keeps this share of the patches a side: 10 of 14.
 FAST_GRID_SHARE = 0.72
+# And of the groups that the schedule would leave, this share.
+FAST_GROUP_SHARE = 0.82
 MEASURED_PHOTOS = 16
 
 
@@ -45,7 +47,7 @@ def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
     if plan.merging == "none":
         return plan
     fast = plan.merging == "fast"
-    light = _merged(_smaller(plan) if fast else plan)
+    light = _merged(_smaller(plan), FAST_GROUP_SHARE) if fast else _merged(plan, 1)
     if (work := _tokens(light) / _tokens(plan)) == 1:
         return plan
     photos = np.stack([augment(known[n % len(known)], "merging", n // len(known)) for n in range(MEASURED_PHOTOS)])
@@ -60,12 +62,12 @@ def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
     return light
 
 
-def _merged(plan: Plan) -> Plan:
+def _merged(plan: Plan, kept: float) -> Plan:
     options = plan.encoder.options
     patches = left = options["grid"] ** 2
     merges = {}
     for twelfths, share in MERGING[plan.encoder.family].schedule.items():
-        block, groups = options["depth"] * twelfths // 12, max(FEWEST_GROUPS, round(share * patches))
+        block, groups = options["depth"] * twelfths // 12, max(FEWEST_GROUPS, round(kept * share * patches))
         if groups < left and block < options["depth"] - 1:
             merges[block] = left = groups
     return replace(

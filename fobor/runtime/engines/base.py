@@ -29,6 +29,7 @@ Outputs = dict[str, np.ndarray]
 
 # Counted in views, so TTA takes a quarter as many photos.
 CPU_BATCH, GPU_BATCH = 4, 256
+SMALL_SIDE = 180
 # The default batch leaves each input pixel this much of a GPU's memory, which is 51 MB for a view of 224 pixels.
 GPU_BYTES_A_PIXEL = 1024
 
@@ -96,6 +97,12 @@ class Graph:
             manifest.engine_built_for,
         )
 
+    @property
+    def cpu_batch(self) -> int:
+        """A small input takes twice as many, or reading the weights would take a larger share of the time."""
+        is_small = (self.encoder.get("reduced") or self.side) < SMALL_SIDE
+        return max(1, CPU_BATCH * (2 if is_small else 1) // self.views)
+
     def gpu_batch(self, gpu: Gpu | None) -> int:
         """The default batch size on that GPU, or on one that is not known: fewer where its memory is small."""
         room = gpu.memory // (GPU_BYTES_A_PIXEL * self.side**2) if gpu else GPU_BATCH
@@ -122,7 +129,7 @@ class Engine(ABC):
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         self.graph, self.gpu = graph, gpu
-        self.batch_size = options.batch_size or (graph.gpu_batch(gpu) if gpu else max(1, CPU_BATCH // graph.views))
+        self.batch_size = options.batch_size or (graph.gpu_batch(gpu) if gpu else graph.cpu_batch)
         self.threads = options.threads or usable_cores()
 
     @classmethod
