@@ -21,9 +21,7 @@ if TYPE_CHECKING:
     from fobor.analysis.training_view import TrainingView
 
 CLOSEST = 5
-_WORST = (
-    "Its oddest spot is {:.1f} times as odd as a usual photo's, from {:.0%}, {:.0%} to {:.0%}, {:.0%} across and down."
-)
+_WORST = "Its oddest region reaches {:.1f}, where usual ones stay under 1. Its box is {:.0%}, {:.0%} to {:.0%}, {:.0%}."
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from fobor.runtime.photos.decode import Source
 from fobor.runtime.photos.pool import DecodePool
 from fobor.runtime.photos.preprocessing import WHOLE_FRAME, Preprocessing
 from fobor.runtime.photos.worker import Failure
-from fobor.runtime.regions import as_grid, worst_box
+from fobor.runtime.regions import as_grid, as_map, worst_box
 from fobor.storage import PathLike, check_own_file, replacing
 
 SIDE, GAP, CAPTION = 336, 8, 26
 MARK = b"Software\0fobor"
-# On a bundle's map, 1 is the oddest spot of a usual known photo.
-UNFAMILIAR_SCALE, BOXED_ABOVE = (0.6, 2.2), 1.3
+# A usual known photo's map stays under 1.
+UNFAMILIAR_SCALE = (0.5, 1.6)
 # Dark blue through red to yellow.
 HEAT = np.array([[20, 20, 90], [120, 30, 130], [225, 70, 50], [255, 235, 90]])
 
@@ -57,9 +57,10 @@ def heat(photo: Image.Image, values: np.ndarray, scale: tuple[float, float] | No
 
 def unfamiliar(photo: Image.Image, values: np.ndarray) -> Image.Image:
     """A bundle's map on the scale that all its photos share, with a box if some spot is odder than usual."""
-    drawn = heat(photo, values, UNFAMILIAR_SCALE)
-    if values.max() > BOXED_ABOVE:
-        box = np.array(worst_box(as_grid(values), WHOLE_FRAME)) * (photo.width - 1)
+    grid = as_map(values)
+    drawn = heat(photo, grid.ravel(), UNFAMILIAR_SCALE)
+    if grid.max() > 1:
+        box = np.array(worst_box(grid, WHOLE_FRAME)) * (photo.width - 1)
         ImageDraw.Draw(drawn).rectangle(box.tolist(), outline="white", width=max(1, photo.width // 160))
     return drawn
 

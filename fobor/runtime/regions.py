@@ -6,11 +6,18 @@ Box = tuple[float, float, float, float]
 
 # The region holds the patches that touch the peak and rise at least this share of the way to it from the median.
 REGION_LEVEL = 0.6
+SMOOTHING = np.array([0.31, 0.38, 0.31])
 
 
 def as_grid(values: np.ndarray) -> np.ndarray:
     """[P] -> [side, side]."""
     return values.reshape(round(len(values) ** 0.5), -1)
+
+
+def as_map(values: np.ndarray) -> np.ndarray:
+    """The graph's distances as a smoothed grid. The patches on a mark's rim are the oddest, and this joins them."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(as_grid(values), 1, "edge"), (3, 3))
+    return windows @ SMOOTHING @ SMOOTHING
 
 
 def worst_box(grid: np.ndarray, region: Box) -> Box:

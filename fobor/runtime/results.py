@@ -9,7 +9,7 @@ from fobor.calib.calibration import margins
 from fobor.errors import check
 from fobor.runtime.bundle import UNFAMILIAR, Manifest
 from fobor.runtime.engines.base import Outputs
-from fobor.runtime.regions import Box, as_grid, worst_box
+from fobor.runtime.regions import Box, as_map, worst_box
 
 Verdict = Literal["known", "unknown", "review", "error"]
 MAX_TOP = 100
@@ -22,8 +22,8 @@ class Result:
     `percentile` is the share of known photos, 0 to 100, that score lower. `top` holds the best classes with their
     probabilities, if more than one was asked for. An error has only its `path` and `error`.
 
-    Where they were asked for, `map` says how unfamiliar each patch is, row by row, with 1 for the oddest spot of a
-    usual known photo. `box` is the worst region's left, top, right and bottom, as shares of the photo.
+    Where they were asked for, `map` says how unfamiliar each place is, row by row. A usual known photo's stays
+    under 1. `box` is the worst region's left, top, right and bottom, as shares of the photo.
     """
 
     path: str | None
@@ -83,7 +83,7 @@ class DecisionRule:
     def _where(self, values: np.ndarray | None) -> tuple[Box | None, tuple[tuple[float, ...], ...] | None]:
         if values is None:
             return None, None
-        grid = as_grid(values.astype(float))
+        grid = as_map(values)
         return worst_box(grid, self.region), tuple(map(tuple, grid.round(2).tolist()))
 
     def _top(self, probabilities: np.ndarray) -> tuple[tuple[str, float], ...]:

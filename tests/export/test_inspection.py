@@ -44,9 +44,9 @@ def test_a_mark_is_unknown_and_boxed_even_at_the_end_of_a_wide_part(parts, engin
     for (x, y), result in zip(marks, marked, strict=True):
         left, top, right, bottom = result.box
         assert (result.verdict, left < (x + 7) / WIDTH < right, top < (y + 3) / HEIGHT < bottom) == ("unknown", 1, 1)
-        assert (right - left) * (bottom - top) < 0.1
+        assert (right - left) * (bottom - top) < 0.2
     assert sum(result.verdict == "known" for result in good) >= 8
-    assert 0.5 < np.median([np.max(result.map) for result in good]) < 2 < min(np.max(result.map) for result in marked)
+    assert np.median([np.max(result.map) for result in good]) < 1 < min(np.max(result.map) for result in marked)
 
 
 def test_rows_explain_and_the_report_show_where(parts, cli, tmp_path):
