@@ -10,9 +10,9 @@ from fobor.server.uploads import MAX_PHOTOS
 
 BYTES = {"type": "string", "format": "binary"}
 REFUSALS = {
-    "400": "The request holds no photo, or its form can't be read.",
+    "400": "The request holds no photo or too many, or its form can't be read.",
     "408": "The body took too long to arrive.",
-    "413": "The body is too large, or holds too many photos.",
+    "413": "The body is too large.",
     "503": "Too many photos are waiting. Try again after Retry-After seconds.",
 }
 

@@ -47,6 +47,5 @@ async def _files(request: Request, body: bytes) -> list[tuple[str | None, bytes]
     try:
         form = await parser.parse()
     except (MultiPartException, FormParserError, LookupError, UnicodeError) as error:
-        status = 413 if "Too many files" in str(error) else 400
-        raise HTTPException(status, f"The form can't be read: {str(error).rstrip('.')}. {HOW_TO_SEND}") from None
+        raise HTTPException(400, f"The form can't be read: {str(error).rstrip('.')}. {HOW_TO_SEND}") from None
     return [(part.filename, await part.read()) for _, part in form.multi_items() if isinstance(part, UploadFile)]

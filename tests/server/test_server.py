@@ -82,7 +82,7 @@ def test_a_path_is_never_opened(port):
         ({"Content-Type": "multipart/form-data"}, 400),
         ({"body": None, "Content-Length": str(10**10)}, 413),
         ({"body": iter([bytes(500_001)])}, 413),
-        (form(*[(b"a", b"a")] * 65), 413),
+        (form(*[(b"a", b"a")] * 65), 400),
         ({"Host": "photos.example"}, 403),
     ],
 )
