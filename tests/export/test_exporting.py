@@ -2,6 +2,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 from dataclasses import replace
 
 import numpy as np
@@ -153,6 +154,13 @@ def test_a_bundle_whose_verdicts_suffer_is_not_left_and_auto_falls_back(model, o
     assert (Bundle.open(own_bundle).files, os.listdir(own_bundle.parent)) == (before, [own_bundle.name])
     assert fobor.export_bundle(model, own_bundle, target="cpu").manifest.precision == "fp32"
     assert "int8 fails its check" in caplog.text
+
+
+def test_it_works_where_temporary_files_have_names_as_on_windows(model, task, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", tempfile.NamedTemporaryFile)
+    bundle = fobor.export_bundle(model, tmp_path / "bundle", precision="fp32", target="cpu")
+    assert fobor.serve_batch(bundle.folder, task / "known", tmp_path / "rows.csv").verdicts.total() == 30
+    assert sorted(os.listdir(bundle.folder)) == sorted([*bundle.files, "bundle.json"])
 
 
 def test_a_detector_that_passes_a_blank_frame_is_not_written(model, tmp_path, monkeypatch):
