@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fobor.update.revisions import undo as undo
     from fobor.update.teaching import teach as teach
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each is imported when first used, with the packages of the train extra that it needs.
 _PUBLIC = {

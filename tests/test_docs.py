@@ -1,14 +1,22 @@
 """The manual's commands. `bash` and `python` blocks run, on a tiny backbone; `sh` blocks need data, and must parse."""
 
+import configparser
+import json
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 
 import click
 import pytest
 
+import fobor
 from fobor.cli import main
 from fobor.demo import write_samples
+from fobor.server.running import DRAIN_SECONDS
 from tests.helpers import ROOT
+from tests.serving import BUNDLE, PHOTOS, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -23,17 +31,52 @@ def commands(page, language):
 
 
 def test_the_tutorial_and_every_python_example_run(tiny_clip, cli, tmp_path, monkeypatch, capsys):
+    cv2 = pytest.importorskip("cv2")
     write_samples(tmp_path)
     monkeypatch.chdir(tmp_path)
-    steps = commands(ROOT / "docs" / "tutorial.md", "bash")
-    assert len(steps) == 10
-    for words in steps:
-        ran = cli(*words, *(["--backbone", tiny_clip] if words[0] == "train" else []))
-        assert ran.exit_code == 0, (words, ran.stderr)
+    steps = [shlex.split(line) for line in "".join(blocks(ROOT / "docs" / "tutorial.md", "bash")).splitlines()]
+    assert {"train", "export", "serve-batch", "eval", "teach", "undo"} <= {words[1] for words in steps}
+    for program, *words in steps:
+        if program == "fobor":
+            ran = cli(*words, *(["--backbone", tiny_clip] if words[0] == "train" else []))
+            assert ran.exit_code == 0, (words, ran.stderr)
+        else:
+            subprocess.run([program, *words], check=True)
+    assert "coins" in fobor.info("shop.bundle")["bundle"]["classes"]
+
+    # A clip of one photo stands in for the camera.
+    picture, capture = cv2.imread("photos/known/brick/brick-04.png"), cv2.VideoCapture
+    clip = cv2.VideoWriter("camera.avi", cv2.VideoWriter_fourcc(*"MJPG"), 10, picture.shape[1::-1])
+    for _ in range(3):
+        clip.write(picture)
+    clip.release()
+    monkeypatch.setattr(cv2, "VideoCapture", lambda _: capture("camera.avi"))
     for page in PAGES:
         for example in blocks(page, "python"):
             exec(example, {})
             assert re.search("brick|grass|gravel", capsys.readouterr().out), page
+
+
+def test_the_systemd_unit_starts_a_server_that_answers_the_curl_calls(tmp_path):
+    page, unit = ROOT / "docs" / "deploying.md", configparser.ConfigParser()
+    unit.read_string(*blocks(page, "ini"))
+    program, command, _, *options = shlex.split(unit["Service"]["ExecStart"])
+    assert (program.endswith("/fobor"), command, unit["Install"]["WantedBy"]) == (True, "serve", "multi-user.target")
+    assert int(unit["Service"]["TimeoutStopSec"]) > DRAIN_SECONDS
+    if shutil.which("systemd-analyze"):
+        (tmp_path / "fobor.service").write_text(blocks(page, "ini")[0].replace(program, sys.executable))
+        subprocess.run(["systemd-analyze", "verify", tmp_path / "fobor.service"], check=True)
+    calls = [line for line in "".join(blocks(page, "sh")).splitlines() if line.startswith("curl")]
+    for name in ("a.jpg", "b.jpg"):
+        shutil.copy(PHOTOS[0], tmp_path / name)
+    with serving(BUNDLE, *options) as (_, port):
+        answers = [
+            subprocess.check_output(shlex.split(call.replace(":8000", f":{port}")), cwd=tmp_path) for call in calls
+        ]
+    assert [[result["label"] for result in json.loads(each)["results"]] for each in answers] == [
+        ["class 0"],
+        ["class 0"] * 2,
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
