@@ -12,7 +12,7 @@ from fobor.calib.calibration import Calibration, Goal, Scored, calibration_from
 from fobor.calib.copies import BURST_DISTANCE, pairwise_distances
 from fobor.calib.cross_fitting import Splitter, fit_terms, terms_of
 from fobor.calib.fusion import fit_fusion
-from fobor.calib.outliers import find_suspects
+from fobor.calib.outliers import centre_and_deviation, find_suspects
 from fobor.calib.support import Role, Support
 from fobor.head.forward import Head, ScoreOutput, weigh
 from fobor.head.ops import NUMPY
@@ -31,6 +31,9 @@ FEWEST_VALIDATING = 5
 # To turn synthetic pictures away, the threshold may rise until it passes only this share of the known photos.
 LEAST_PASSING = 0.5
 NEAREST_OF = 2048
+# A held-out head lacks one of a class's n photos. That lowers its scores by about HANDICAP * (1 / n - 1 / AMPLE)
+# deviations, up to the most given, and by nothing that counts once n is ample.
+HANDICAP, AMPLE, MOST_HANDICAP = 2.2, 12, 0.45
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ def fit(
         head, rows, values, suspects = _fit_weighted(splitter, head, keep_suspects, keep_head)
         held_out = weigh(NUMPY, values, head.tensors).served(NUMPY)
         source = "cross-fitted" if splitter.can_hold_out else "views"
+        if splitter.can_hold_out and head.spec.classes > 1:
+            held_out["score"] += _handicaps(support, rows, held_out["score"])
     else:
         rows = np.flatnonzero(support.photos(Role.TRAINING, Role.UNKNOWN))
         held_out, source = outputs_of(head, support[rows]), "cross-fitted"
@@ -149,6 +154,16 @@ def _fit_weighted(
         tensors = {name: array.astype(np.float32) for name, array in weights.items()}
         head = fit_terms(Head(head.spec, head.tensors | tensors), support[learned])
     return head, rows, terms, suspects
+
+
+def _handicaps(support: Support, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """What the shipped head would add to each held-out score, for having all of its class's photos.
+
+    It is the votes among rival classes that gain by those, so one class has no handicap to speak of.
+    """
+    known, sizes = support.roles[rows] == Role.TRAINING, np.bincount(support.labels[support.photos(Role.TRAINING)])
+    deviations = (HANDICAP * (1 / sizes[support.labels[rows]] - 1 / AMPLE)).clip(0, MOST_HANDICAP)
+    return known * deviations * centre_and_deviation(scores[known])[1]
 
 
 def _unfitted(head: Head, support: Support, terms: Collection[str]) -> Head:
