@@ -23,7 +23,7 @@ SMALL_SUPPORT = 400
 # Fewer distinct held-out photos than this say too little about the spread of new ones.
 FEWEST_HELD_OUT = 3
 # A new photo of a class lies about this many times further from a photo than an augmented view of that photo does.
-NOVELTY = 3.25
+NOVELTY = 1.8
 # A photo's patches against the bank take 3 MB.
 ROWS_AT_ONCE = 128
 
