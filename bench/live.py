@@ -24,7 +24,7 @@ from fobor.runtime.batch.reading import read_rows
 from fobor.runtime.photos.walk import Walk
 
 TURNS, SECONDS, CLIENTS, FLAT_REQUESTS = 30, 10, 32, 100_000
-FOOTAGE_SECONDS, FRAME_RATE = 40, 30
+FOOTAGE_SECONDS, FRAME_RATE = 100, 30
 
 
 def predict_ms(detector: fobor.Detector, photo: object) -> float:

@@ -122,6 +122,9 @@ class Episode:
             return {}
         words = read_words(tuple(map(str, range(len(self.names))) if self.numbered else self.names), self.task.names)
         tunes = bool(method.class_loss) and len(words) > 1
+        if self.classes and not tunes and not self.numbered:  # plain prompts owe nothing to the other classes
+            every, rows = replace(self, classes=None).texts(training), list(map(self.task.classes.index, self.names))
+            return every | {name: every[name][rows] for name in ("text", "frozen")}
         shots = self.folded(training) if tunes else []
         job = ([(shot.key, shot.label, shot.fold) for shot in shots], settings, self.seed) if tunes else ()
         path = cache.section("study") / f"{digest(clip.name, words, training.method, job)[:32]}.{training.relevance}"
