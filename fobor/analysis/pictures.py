@@ -18,7 +18,7 @@ from fobor.storage import PathLike, check_own_file, replacing
 SIDE, GAP, CAPTION = 336, 8, 26
 MARK = b"Software\0fobor"
 # A usual known photo's map stays under 1.
-UNFAMILIAR_SCALE = (0.5, 1.6)
+UNFAMILIAR_SCALE, BOXED_ABOVE = (0.55, 1.25), 0.9
 # Dark blue through red to yellow.
 HEAT = np.array([[20, 20, 90], [120, 30, 130], [225, 70, 50], [255, 235, 90]])
 
@@ -59,7 +59,7 @@ def unfamiliar(photo: Image.Image, values: np.ndarray) -> Image.Image:
     """A bundle's map on the scale that all its photos share, with a box if some spot is odder than usual."""
     grid = as_map(values)
     drawn = heat(photo, grid.ravel(), UNFAMILIAR_SCALE)
-    if grid.max() > 1:
+    if grid.max() > BOXED_ABOVE:
         box = np.array(worst_box(grid, WHOLE_FRAME)) * (photo.width - 1)
         ImageDraw.Draw(drawn).rectangle(box.tolist(), outline="white", width=max(1, photo.width // 160))
     return drawn

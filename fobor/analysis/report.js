@@ -72,7 +72,7 @@ function roc() {
       set(dot, { cx, cy });
     }),
   ]);
-  return section("Known against unknown photos accepted (ROC curve)", make("svg", { id: "roc", width: side + 60, viewBox: `0 0 ${side + 60} ${side + 34}` },
+  return section("Accepted at each threshold", make("svg", { id: "roc", width: side + 60, viewBox: `0 0 ${side + 60} ${side + 34}` },
     make("rect", { x: 40, y: 10, width: side, height: side, fill: "none", stroke: "#8888" }), lines,
     label(36, 20, "100%", "end"), label(36, side + 24, "0", "end"), label(40 + side, side + 28, "100%"), label(40 + side / 2, side + 28, "unknown accepted"),
     set(label(-side / 2 - 10, 30, "known accepted"), { transform: "rotate(-90)" })));
