@@ -10,7 +10,7 @@ import numpy as np
 # come that close, and holding a few of them out together costs little.
 COPY_DISTANCE = 0.62
 # Frames of a burst are closer than this share of the distance from a photo to an augmented view of it.
-BURST_DISTANCE = 0.25
+BURST_DISTANCE = 0.12
 FEWEST_BURSTS = 4
 # A cluster this large is a second camera or a variant of the class, not one picture, so it is searched in its turn.
 SCENE_PHOTOS, SCENE_SHARE = 5, 0.25

@@ -23,7 +23,7 @@ from fobor.head.terms import TERMS
 
 SYNTHETIC = (Role.SYNTHETIC, Role.SYNTHETIC_TEST)
 # A class really looks like a synthetic picture that lies as near to one of its photos as this share of photos lie to
-# their own nearest neighbours.
+# their own nearest neighbours, or half as far as an augmented view lies from its photo.
 RESEMBLANCE = 0.75
 # However many near copies a photo has, only this many have a say in the threshold.
 MOST_COPIES = 3
@@ -190,7 +190,7 @@ def _without_resembled(support: Support) -> Support:
     sample, features = photos[:NEAREST_OF], splitter.features
     between = pairwise_distances(features[sample], features[photos])
     between[np.arange(len(sample)), np.arange(len(sample))] = np.inf
-    reach = max(splitter.crop_distance, np.quantile(between.min(1), RESEMBLANCE) if len(photos) > 1 else 0)
+    reach = max(splitter.crop_distance / 2, np.quantile(between.min(1), RESEMBLANCE) if len(photos) > 1 else 0)
     near = pairwise_distances(features[synthetic], features[photos]) < reach
     # One stray black frame does not make a class look like that.
     sizes = np.bincount(support.labels[photos].clip(0))
