@@ -48,7 +48,7 @@ def in_onnx(spec, tensors, features):
 @pytest.fixture(params=[in_torch, in_numpy, in_onnx])
 def score(request):
     def run(name, tensors=(), constants=(), **spec):
-        terms = SCORES[name].terms
+        terms = tuple(term for term in SCORES[name].terms if term != "local")  # it has its own test
         return request.param(
             HeadSpec(name, 3, terms, constants=constants_of(terms) | dict(constants), **spec),
             {"projection": PROJECTION, "bias": torch.zeros(8)}

@@ -159,7 +159,7 @@ def test_the_documented_backbones_are_accepted(name):
         ("ViT-B-16-SigLIP", "ViT-B-16-SigLIP is not supported"),
         ("convnext_base", "not supported"),
         ("ViT-B16", "Did you mean ViT-B-16"),
-        ("timm/resnet18", "--method classifier"),
+        ("ViT-B-16-SigLIP2-naflex", "not supported"),
     ],
 )
 def test_other_backbones_are_refused_by_name(name, message):

@@ -12,8 +12,11 @@ from fobor.toolkit.options import TrainOptions
         ({"method": "zero-shot", "epochs": 3}, "--epochs"),
         ({"method": "zero-shot", "prompts": "p"}, "--prompts"),
         ({"method": "zero-shot", "settings": {"name_position": "front"}}, "--set name_position"),
-        ({"method": "classifier", "fobor": False}, "--no-fobor"),
-        ({"method": "classifier", "settings": {"negative_labels": 9}}, "--set negative_labels"),
+        ({"method": "classifier", "backbone": "timm/resnet18", "fobor": False}, "--no-fobor"),
+        (
+            {"method": "classifier", "backbone": "timm/resnet18", "settings": {"negative_labels": 9}},
+            "--set negative_labels",
+        ),
         ({"prompts": "p", "recipe": "paper"}, "--recipe"),
         ({"prompts": "p", "settings": {"context": 4}}, "--set context"),
         ({"method": "coop", "fobor": False}, "--no-fobor"),

@@ -200,7 +200,7 @@ def _check_engine_options(
 
 
 def _scorer(
-    stack: ExitStack, bundle: PathLike | Detector, ray: str | None, loading: dict[str, Any], throughput: bool
+    stack: ExitStack, bundle: PathLike | Detector, ray: str | None, loading: dict[str, Any], throughput: bool = True
 ) -> Scorer:
     if loading.get("trust_engine") and not isinstance(bundle, Detector):
         check(
