@@ -26,7 +26,8 @@ def test_it_resets_only_the_threshold_shows_both_sides_and_can_be_undone(own_bun
     calibration = after.manifest.calibration
     left_out = 30 - calibration.photos  # the tiny encoder takes a few for near copies of training photos
     assert left_out <= 4
-    assert f"{evaluation.as_dict()['known_passed'] - left_out} of {calibration.photos} known photos would pass" in said
+    assert 0 <= evaluation.as_dict()["known_passed"] - calibration.known_passed <= left_out
+    assert f"{calibration.known_passed} of {calibration.photos} known photos would pass" in said
     assert f"{evaluation.average.passed} of 18 unknown photos would pass" in said
     assert f"The old threshold, {before.manifest.calibration.threshold:.6g}, passed" in said
     assert cli("undo", own_bundle).exit_code == 0

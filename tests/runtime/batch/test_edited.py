@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -328,7 +328,7 @@ def test_a_cluster_gets_the_detectors_top_and_review(serve, monkeypatch):
     from fobor.runtime.batch import cluster, serving
 
     def local(path, address, loading):
-        return nullcontext(serving._scorer(None, Detector.load(path, device="cpu", **loading), None, {}))
+        return nullcontext(serving._scorer(ExitStack(), Detector.load(path, device="cpu", **loading), None, {}))
 
     monkeypatch.setattr(cluster, "cluster_scorer", local)
     serve_batch(Detector.load(BUNDLE, device="cpu", top=2, review=0.1), "in", ROWS, ray="local")
