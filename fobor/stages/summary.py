@@ -34,7 +34,8 @@ def some(names: list[str]) -> str:
 def describe(calibration: Calibration) -> list[str]:
     """The two rates at the threshold, then what they rest on."""
     c, remedy = calibration, "Add photos, pass --val to train, or run `fobor calibrate` on new ones."
-    known = f"{c.known_passed} of {len(c.scores)} known photos would pass."
+    kind = "altered copies of the known photos" if c.source == "views" else "known photos"
+    known = f"{c.known_passed} of {len(c.scores)} {kind} would pass."
     if c.source in CAVEATS:
         promised = f"{CAVEATS[c.source]} {remedy}"
     elif c.photos < photos_needed(c.accept):

@@ -60,18 +60,16 @@ class Summary:
             "{engine} on {device}, {precision}: ".format(**self.used)
             + f"{(total - self.resumed) / max(self.seconds, 1e-9):.1f} photos/s over {self.seconds:.1f} s.",
         ]
+        dropped, reconnections = self.cameras["dropped"], self.cameras["reconnections"]
+        has_videos = any(f" {suffix}" in self.skipped for suffix in video.SUFFIXES)
         notes = {
             f"Skipped, as not photos: {self.skipped}.": self.skipped,
-            " --every SECONDS scores the videos among them.": any(
-                f" {suffix}" in self.skipped for suffix in video.SUFFIXES
-            ),
-            f"Dropped {self.cameras['dropped']} frames that came faster than they could be scored.": self.cameras[
-                "dropped"
-            ],
-            f"Connected again {self.cameras['reconnections']} times.": self.cameras["reconnections"],
+            "--every SECONDS scores the videos among them.": has_videos,
+            f"Dropped {dropped} frames that came faster than they could be scored.": dropped,
+            f"Connected again {reconnections} times.": reconnections,
             self.drift: self.drift,
         }
-        return "\n".join(lines + [note.strip() for note, applies in notes.items() if applies])
+        return "\n".join(lines + [note for note, applies in notes.items() if applies])
 
 
 def serve_batch(
