@@ -105,7 +105,8 @@ def memory(bundle: Path, photos: list[str], scratch: Path) -> None:
         while done < FLAT_REQUESTS:
             done += 5 * load(address, photos[0], CLIENTS, scratch, 5)
             sizes.append((done, sum(each.memory_info().rss for each in (process, *process.children())) / 1e6))
-    show(f"memory after {sizes[-1][0]:.0f} requests; after {sizes[0][0]:.0f}", sizes[-1][1], sizes[0][1], "MB")
+    for done, size in sizes[:: max(1, len(sizes) // 8)]:
+        show(f"memory after {done:.0f} requests; at the end", size, sizes[-1][1], "MB")
 
 
 def video(bundle: Path, photos: list[str], scratch: Path) -> None:
