@@ -67,12 +67,9 @@ def files(scratch: Path) -> None:
 @main.command()
 @click.pass_obj
 def classes(scratch: Path) -> None:
-    """train, export, serve-batch and teach with 100 classes of 16 generated photos, then with 1,000."""
+    """train, export and serve-batch with 100 classes of 16 generated photos, then with 1,000."""
     backbone, data = seeded_clip(scratch / "clip", SHALLOW_CLIP)[0], scratch / "data"
     data.mkdir()
-    (scratch / "others").mkdir()
-    for number in range(16):
-        class_photo(5000 + number, 0, 74, 56).save(scratch / "others" / f"{number}.jpg")
     for count in (100, 1000):
         for label in range(len(os.listdir(data)), count):
             (folder := data / f"kind {label}").mkdir()
@@ -83,7 +80,6 @@ def classes(scratch: Path) -> None:
             ["train", data, "-o", model, "--backbone", backbone],
             ["export", model, "-o", bundle],
             ["serve-batch", bundle, *served, "-o", "-"],
-            ["teach", bundle, "--unknown", scratch / "others"],
         ):
             seconds, memory = command(*FOBOR, "-q", *arguments)
             print(f"{count} classes, {arguments[0]}: {seconds:.0f} s, {memory:.0f} MB", flush=True)
