@@ -54,26 +54,18 @@ class DriftMonitor:
 
     def observe_rows(self, rows: Iterable[Row], bundle: Bundle) -> None:
         """Of photos that were scored elsewhere."""
-        labels, load = (
-            {name: label for label, name in enumerate(bundle.manifest.classes)},
-            bundle.manifest.preprocessing.load,
-        )
+        manifest = bundle.manifest
+        labels = {name: label for label, name in enumerate(manifest.classes)}
         scored = [row for row in rows if row["score"] is not None and row["label"] in labels]
-        passing = [at for at, row in enumerate(scored) if row["verdict"] == "known" and not frame_of(row)]
         lights = {}
-        for at in (
-            passing[:: max(1, len(passing) // MOST_REREAD)][: MOST_REREAD - self._reread]
-            if bundle.manifest.light
-            else ()
-        ):
-            self._reread += 1
-            if not isinstance(pixels := attempt(load, scored[at]["path"]), Failure):
-                lights[at] = light_of(pixels)
-        scores, best = (
-            np.array([row["score"] for row in scored]),
-            np.array([labels[row["label"]] for row in scored], int),
-        )
-        self._observe(bundle, scores, best, lights)
+        if manifest.light:
+            passing = [at for at, row in enumerate(scored) if row["verdict"] == "known" and not frame_of(row)]
+            for at in passing[:: max(1, len(passing) // MOST_REREAD)][: MOST_REREAD - self._reread]:
+                self._reread += 1
+                if not isinstance(pixels := attempt(manifest.preprocessing.load, scored[at]["path"]), Failure):
+                    lights[at] = light_of(pixels)
+        scores = np.array([row["score"] for row in scored])
+        self._observe(bundle, scores, np.array([labels[row["label"]] for row in scored], int), lights)
 
     def summary(self) -> str:
         """How the run has drifted, if it has at any time."""
@@ -99,7 +91,7 @@ class DriftMonitor:
         alarm = self._light(LIGHT_WINDOW)
         if self.live and len(self._rejected) >= WINDOW:
             alarm = alarm or self._low_ranks(sum(self._ranks), len(self._ranks)) or self._jump()
-        if alarm and not self.alarm and self.live and self._quiet >= WINDOW:
+        if alarm and self.live and self._quiet >= WINDOW:
             log.warning("Drift: %s. %s", alarm, REMEDY)
         self._quiet = 0 if alarm else self._quiet + len(scores)
         self.alarm, self._first_alarm = alarm, self._first_alarm or alarm
