@@ -17,6 +17,7 @@ from fobor.storage import digest
 from tests.helpers import ROOT, photo
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
 
 
 def test_format_1_still_opens_and_gives_its_answers(tmp_path):
@@ -30,6 +31,25 @@ def test_format_1_still_opens_and_gives_its_answers(tmp_path):
         )
     exported = Detector.load(fobor.export_bundle(FORMAT_1 / "model", tmp_path / "bundle").folder)
     assert [result.label for result in exported.predict(photos[:2])] == [row[1] for row in expected.values()][:2]
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "pytorch"])
+def test_format_2_still_gives_its_answers_and_can_be_undone(tmp_path, engine):
+    bundle = shutil.copytree(FORMAT_2 / "bundle", tmp_path / "bundle")
+    for expected in json.loads((FORMAT_2 / "expected.json").read_text()).values():
+        with Detector.load(bundle, device="cpu", engine=engine) as detector:
+            results = detector.predict([FORMAT_2 / "photos" / name for name in expected])
+        assert [[result.verdict, result.label] for result in results] == [row[:2] for row in expected.values()]
+        # Engines round int8 differently, and a score of 1 is one deviation of the known photos.
+        np.testing.assert_allclose([each.score for each in results], [row[2] for row in expected.values()], atol=0.3)
+        fobor.undo(bundle)
+
+
+def test_a_model_of_format_2_still_exports(tmp_path):
+    with Detector.load(fobor.export_bundle(FORMAT_2 / "model", tmp_path / "bundle").folder) as detector:
+        results = detector.predict([FORMAT_2 / "photos" / f"{name}.png" for name in ("first", "second", "other")])
+    assert [result.verdict for result in results] == ["known", "known", "unknown"]
+    assert [result.label for result in results[:2]] == ["class 0", "class 1"]
 
 
 def edit(path, old, new):
