@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from typing_extensions import Self
+from typing import Self
 
 import fobor
 from fobor.errors import FoborError, check

@@ -70,7 +70,7 @@ def why_driver_lacks(cuda: int) -> str | None:
 
 def gpu_extra() -> str:
     """The extra whose packages suit this machine's driver and Python."""
-    return "gpu-cuda12" if why_driver_lacks(13) or sys.version_info < (3, 11) else "gpu"
+    return "gpu-cuda12" if why_driver_lacks(13) else "gpu"
 
 
 @cache

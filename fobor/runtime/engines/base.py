@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from typing_extensions import Self
+from typing import Self
 
 from fobor.precisions import PRECISIONS
 from fobor.progress import log

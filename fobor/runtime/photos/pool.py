@@ -13,7 +13,7 @@ from itertools import chain
 from queue import LifoQueue
 from typing import Any, TypeVar
 
-from typing_extensions import Self
+from typing import Self
 
 from fobor.errors import check
 from fobor.runtime.machine import usable_cores

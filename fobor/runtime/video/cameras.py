@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from typing_extensions import Self
+from typing import Self
 
 from fobor.errors import FoborError, check
 from fobor.progress import log
