@@ -15,7 +15,7 @@ class DiskFullError(FoborError, OSError):
     """A write found no room."""
 
 
-def choose(table: Mapping[str, T], name: str, what: str) -> T:
+def choose[T](table: Mapping[str, T], name: str, what: str) -> T:
     """The row of `table` called `name`."""
     if name not in table:
         raise FoborError(f'there is no {what} "{name}". Choose from: {", ".join(table)}.')

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Generic, TypeAlias, TypeVar
+from typing import IO, Any, TypeVar
 
 import msgspec
 
@@ -20,7 +20,7 @@ from fobor.swapping import INSIDE, Swap
 
 log = logging.getLogger(__name__)
 
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
 FORMAT = 2
@@ -98,7 +98,7 @@ def _renamed(content: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Store(Generic[T]):
+class Store[T]:
     """One kind of folder, described by a manifest of type `schema` in `<kind>.json`."""
 
     kind: str
@@ -114,7 +114,7 @@ class Store(Generic[T]):
             before = self.edition(folder)
             try:
                 return self._read(folder)
-            except (FoborError, FileNotFoundError):
+            except FoborError, FileNotFoundError:
                 if Swap(folder, self.manifest).is_unfinished:
                     with self.locked(folder):  # waits for the swap to end, or settles one that was killed
                         continue
@@ -133,7 +133,7 @@ class Store(Generic[T]):
         """The checksums that the manifest lists now, without checking the files. None if there is no manifest."""
         try:
             return self._envelope(folder).files or {}
-        except (FoborError, FileNotFoundError):
+        except FoborError, FileNotFoundError:
             return None
 
     def _read(self, folder: Path) -> tuple[T, dict[str, str]]:

@@ -59,7 +59,7 @@ class Explanation:
 
 def explain(
     source: PathLike, photo: Source, *, output: PathLike | None = None, label: str | None = None
-) -> "Explanation | TrainingView":
+) -> Explanation | TrainingView:
     """`source` is a bundle or a model. `output` names a PNG to draw in, and `label` a training photo's class."""
     pictures.check_picture_path(output)
     if (Path(source) / "model.json").exists():

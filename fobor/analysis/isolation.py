@@ -16,7 +16,7 @@ T = TypeVar("T")
 START = "import sys; sys.path[:] = sys.argv[1:]; from fobor.analysis.isolation import main; main()"
 
 
-def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+def in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
     """The function's result. Whatever goes wrong there is a FoborError here, and its warnings go to standard error."""
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder) / "reply"  # a file, since native libraries print to standard output

@@ -39,7 +39,7 @@ class Goal:
             "Pass one.",
         )
 
-    def over(self, earlier: "Goal") -> "Goal":
+    def over(self, earlier: Goal) -> Goal:
         """This goal, with what it leaves open taken from the `earlier` one."""
         if self.max_false_accept is not None:
             return self

@@ -66,23 +66,23 @@ class Support:
     measured: Arrays
 
     @classmethod
-    def of(cls, rows: Sequence[Row], spaces: Arrays, measured: Arrays) -> "Support":
+    def of(cls, rows: Sequence[Row], spaces: Arrays, measured: Arrays) -> Support:
         keys, names, *numbers = zip(*rows, strict=True)
         return cls._of_columns([np.array(keys), np.array(names, object), *np.array(numbers)], spaces, measured)
 
     @classmethod
-    def _of_columns(cls, columns: Iterable[np.ndarray], spaces: Arrays, measured: Arrays) -> "Support":
+    def _of_columns(cls, columns: Iterable[np.ndarray], spaces: Arrays, measured: Arrays) -> Support:
         keys, names, labels, roles, views, lessons, corrections = columns
         return cls(keys, names, labels, roles, views, lessons, corrections, spaces, measured)
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, rows: np.ndarray) -> "Support":
+    def __getitem__(self, rows: np.ndarray) -> Support:
         spaces, measured = ({name: x[rows] for name, x in arrays.items()} for arrays in (self.spaces, self.measured))
         return self._of_columns((column[rows] for column in self._columns), spaces, measured)
 
-    def __add__(self, other: "Support") -> "Support":
+    def __add__(self, other: Support) -> Support:
         spaces = {name: np.concatenate([x, other.spaces[name]]) for name, x in self.spaces.items()}
         measured = {name: np.concatenate([x, other.measured[name]]) for name, x in self.measured.items()}
         return self._of_columns(map(np.concatenate, zip(self._columns, other._columns, strict=True)), spaces, measured)
@@ -95,17 +95,17 @@ class Support:
         """A mask of the photos in these roles, without their augmented copies."""
         return np.isin(self.roles, roles) & (self.views == 0)
 
-    def ordered(self) -> "Support":
+    def ordered(self) -> Support:
         """By the pixels' keys, so that nothing depends on the files' names or order. A photo's copies follow it."""
         return self[np.lexsort((self.views, self.keys, self.roles))]
 
-    def of_classes(self, kept: Iterable[int]) -> "Support":
+    def of_classes(self, kept: Iterable[int]) -> Support:
         """Without the photos of other classes. The kept ones are numbered afresh, in the order given."""
         numbers = {UNKNOWN: UNKNOWN} | {label: number for number, label in enumerate(kept)}
         part = self[np.isin(self.labels, list(numbers))]
         return replace(part, labels=np.array([numbers[label] for label in part.labels], int))
 
-    def with_light(self, pixels: Callable[[str], np.ndarray]) -> "Support":
+    def with_light(self, pixels: Callable[[str], np.ndarray]) -> Support:
         """`pixels` gives a photo by its key."""
         lights = {key: light_of(pixels(key)) for key in dict.fromkeys(self.keys.tolist())}
         return replace(self, measured=self.measured | {"light": np.stack([lights[key] for key in self.keys])})
@@ -116,7 +116,7 @@ class Support:
         is_whole = len(np.unique(self.labels[known])) == classes
         return light_ranges(self.measured["light"][known], self.labels[known], classes) if is_whole else ()
 
-    def bounded(self) -> "Support":
+    def bounded(self) -> Support:
         """Within the limits. Classes give up photos evenly, and augmented copies go before photos do."""
         ordered = self.ordered()
         plain = ordered.views == 0
@@ -150,7 +150,7 @@ class Support:
         return save(tensors, {"rows": json.dumps(list(zip(*(c.tolist() for c in self._columns), strict=True)))})
 
     @classmethod
-    def load(cls, path: Path) -> "Support":
+    def load(cls, path: Path) -> Support:
         with safe_open(path, "numpy") as file:
             names = sorted(file.keys())
             spaces, measured = (

@@ -22,7 +22,7 @@ class Inheritance:
     goal: Goal
 
     @classmethod
-    def at(cls, folder: Path, model: str, options: ExportOptions) -> "Inheritance":
+    def at(cls, folder: Path, model: str, options: ExportOptions) -> Inheritance:
         try:
             earlier = Bundle.open(folder)
         except FoborError:  # there is none, or exporting again is the cure for its damage

@@ -70,7 +70,7 @@ class Trial:
     stand_ins: list[Row]
 
     @classmethod
-    def of(cls, sources: Sources, head: Head) -> "Trial":
+    def of(cls, sources: Sources, head: Head) -> Trial:
         known, others = sources.known(KNOWN_PHOTOS), []
         if SCORES[head.spec.score].weighted:  # its photos make it, so the classes that are left out are truly unknown
             sizes = Counter(row.label for row in sources.rows if row.role == Role.TRAINING)

@@ -46,7 +46,7 @@ class Sources:
     folds: Mapping[str, int]
 
     @classmethod
-    def of(cls, model: Model, preprocessing: Preprocessing, unknown: Walk) -> "Sources":
+    def of(cls, model: Model, preprocessing: Preprocessing, unknown: Walk) -> Sources:
         """The model's photos, the examples of unknowns under `unknown`, and the synthetic pictures."""
         shots = {shot.key: shot for shot in model.manifest.shots}
         held, paths = synthetic_pictures(preprocessing.side), list(unknown)
@@ -65,7 +65,7 @@ class Sources:
             {key: shot.fold for key, shot in shots.items()},
         ).capped(MOST_A_CLASS)
 
-    def capped(self, most: int) -> "Sources":
+    def capped(self, most: int) -> Sources:
         """With at most that many photos of a class in each role, chosen by their keys and so in effect at random."""
         kinds: defaultdict[tuple[int, int], list[Row]] = defaultdict(list)
         for row in sorted(self.rows):
@@ -74,7 +74,7 @@ class Sources:
             log.info("%d classes have over %d photos, so a sample of that many is used.", large, most)
         return replace(self, rows=[row for members in kinds.values() for row in members[:most]])
 
-    def including(self, pictures: Mapping[str, np.ndarray]) -> "Sources":
+    def including(self, pictures: Mapping[str, np.ndarray]) -> Sources:
         """With more pixels to be had, by these keys."""
         return replace(self, pixels=lambda key: pictures[key] if key in pictures else self.pixels(key))
 

@@ -33,7 +33,7 @@ class Head:
     def text_rows(self) -> np.ndarray:
         return self.tensors.get("text_rows", np.arange(self.spec.classes))
 
-    def of_classes(self, labels: Sequence[int | None]) -> "Head":
+    def of_classes(self, labels: Sequence[int | None]) -> Head:
         """A head to be fitted for these of its classes. None stands for a new class, which has no text."""
         rows = np.array([-1 if label is None else self.text_rows[label] for label in labels])
         in_step = np.array_equal(rows, np.arange(len(self.tensors.get("text", ()))))

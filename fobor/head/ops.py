@@ -1,12 +1,12 @@
 """The array operations that the head's arithmetic may use, beside + - * / @ and simple indexing."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 # A numpy array, a torch tensor or a traced value.
-Array: TypeAlias = Any
+type Array = Any
 
 
 class Ops:

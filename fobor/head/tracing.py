@@ -14,7 +14,7 @@ from fobor.head.ops import NUMPY, Array, Ops
 BATCH = "batch"
 
 
-def _operator(kind: str, work: Callable[..., np.ndarray], reflected: bool = False) -> Callable[..., "Value"]:
+def _operator(kind: str, work: Callable[..., np.ndarray], reflected: bool = False) -> Callable[..., Value]:
     return lambda self, other: self.tracer.apply(kind, work, *((other, self) if reflected else (self, other)))
 
 
@@ -22,7 +22,7 @@ def _operator(kind: str, work: Callable[..., np.ndarray], reflected: bool = Fals
 class Value:
     """A tensor of the graph. `example` is what it holds for the example features, which gives its shape and type."""
 
-    tracer: "Tracer"
+    tracer: Tracer
     name: str
     example: np.ndarray
 
@@ -37,10 +37,10 @@ class Value:
     def shape(self) -> tuple[int, ...]:
         return self.example.shape
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         return self.tracer.apply("Neg", np.negative, self)
 
-    def __getitem__(self, index: tuple[Any, ...]) -> "Value":
+    def __getitem__(self, index: tuple[Any, ...]) -> Value:
         """One axis is added by None or taken by a number, after `:` for those before it or `...` for all."""
         axis = -1 if index[0] is ... else len(index) - 1
         if index[-1] is None:

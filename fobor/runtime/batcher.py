@@ -44,7 +44,7 @@ class _Group:
 class _Stage:
     """Threads that each take as many waiting groups as fit in a batch. `unfinished` counts groups in its hands."""
 
-    def __init__(self, threads: int, before: "_Stage | None" = None) -> None:
+    def __init__(self, threads: int, before: _Stage | None = None) -> None:
         self.unfinished, self._before = 0, before
         self._changed: threading.Condition = before._changed if before else threading.Condition()
         self._waiting: deque[_Group] = deque()

@@ -89,7 +89,7 @@ class Bundle:
     files: dict[str, str]
 
     @classmethod
-    def open(cls, path: PathLike) -> "Bundle":
+    def open(cls, path: PathLike) -> Bundle:
         """Refuses a bundle that is damaged, or whose graph could reach outside it."""
         folder = Path(path)
         manifest, files = BUNDLES.read(folder)

@@ -8,10 +8,9 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from typing import Self
 
 import fobor
 from fobor.errors import FoborError, check
@@ -91,8 +90,8 @@ class Detector:
 
     @classmethod
     def given(
-        cls, bundle: "PathLike | Detector", loading: dict[str, Any], throughput: bool = True
-    ) -> AbstractContextManager["Detector"]:
+        cls, bundle: PathLike | Detector, loading: dict[str, Any], throughput: bool = True
+    ) -> AbstractContextManager[Detector]:
         """The caller's own detector, which is left open, or one that is loaded for the block."""
         if not isinstance(bundle, Detector):
             return cls.load(bundle, **{"throughput": throughput, **loading})
@@ -183,14 +182,14 @@ class Detector:
         first = self.engines[0]
         return {"engine": first.name, "device": ", ".join(e.device for e in self.engines), "precision": first.precision}
 
-    def predict(self, photos: "Source | Iterable[Source]", *, bgr: bool | None = None) -> list[Result]:
+    def predict(self, photos: Source | Iterable[Source], *, bgr: bool | None = None) -> list[Result]:
         """A result for each photo: a path, encoded bytes, an open file, a PIL image, an array or a torch tensor.
 
         A photo that can't be read gets the verdict "error"; nothing is raised.
         """
         return [result for scored in self.score(photos, bgr=bgr) for result in self.results(scored)]
 
-    def stream(self, photos: "Source | Iterable[Source]", *, bgr: bool | None = None) -> Iterator[Result]:
+    def stream(self, photos: Source | Iterable[Source], *, bgr: bool | None = None) -> Iterator[Result]:
         """As `predict`, lazily, in memory that does not grow with the number of photos.
 
         An iterator is read on another thread, so that a frame is answered at once however long the next one takes.
@@ -206,7 +205,7 @@ class Detector:
             yield from self.results(scored)
 
     def score(
-        self, photos: "Source | Iterable[Source]", settled: bool = False, bgr: bool | None = None
+        self, photos: Source | Iterable[Source], settled: bool = False, bgr: bool | None = None
     ) -> Iterator[Scored]:
         """The graph's own outputs, a full batch at a time.
 

@@ -47,7 +47,7 @@ class Probe:
             side, count = bundle.manifest.preprocessing.side, len(self.expected["score"])
             check(count > 0 and self.pixels.shape == (count, side, side, 3), "")
             check(self.expected["probabilities"].shape == (count, len(bundle.manifest.classes)), "")
-        except (SafetensorError, KeyError, FoborError):
+        except SafetensorError, KeyError, FoborError:
             raise BUNDLES.damaged(bundle.folder, f"{PROBE} does not fit its manifest") from None
 
     def verify(self, engine: Engine) -> None:

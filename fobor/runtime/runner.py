@@ -75,7 +75,7 @@ class Runner:
                 raise ReplacedError(f"the bundle {self.bundle.folder} has been replaced or removed. Load it again.")
 
 
-_running: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+_running: weakref.WeakSet[Runner] = weakref.WeakSet()
 
 
 def _abandon_all() -> None:

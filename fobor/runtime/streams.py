@@ -12,13 +12,13 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     source = iter(items)
     while batch := list(islice(source, size)):
         yield batch
 
 
-def in_order(submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:
+def in_order[T, U](submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:
     """The results for some items, with never more than `ahead` of them submitted in front of the reader."""
     pending: deque[Future[U]] = deque()
     try:
@@ -33,7 +33,7 @@ def in_order(submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -
             future.cancel()
 
 
-def as_they_come(submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:
+def as_they_come[T, U](submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:
     """As `in_order`, but a thread waits for the next item, so that no result waits for it."""
     pending: SimpleQueue[Any] = SimpleQueue()
     room, abandoned = threading.Semaphore(ahead), threading.Event()
@@ -63,7 +63,7 @@ def as_they_come(submit: Callable[[T], Future[U]], items: Iterable[T], ahead: in
         room.release()
 
 
-def threaded_map(work: Callable[[T], U], items: Iterable[T], threads: int, ahead: int) -> Iterator[U]:
+def threaded_map[T, U](work: Callable[[T], U], items: Iterable[T], threads: int, ahead: int) -> Iterator[U]:
     """`map` on threads of its own."""
     executor = ThreadPoolExecutor(threads)
     try:

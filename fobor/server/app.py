@@ -85,7 +85,7 @@ class Service:
             )
             self.waiting += (held := len(photos)) - 1
             results = await self._score(photos)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             raise HTTPException(408, f"The body took over {UPLOAD_SECONDS} s.", {"Connection": "close"}) from None
         finally:
             self.waiting -= held

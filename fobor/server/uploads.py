@@ -39,7 +39,7 @@ async def read_photos(request: Request, limit: int) -> list[tuple[str | None, by
 
 
 async def _files(request: Request, body: bytes) -> list[tuple[str | None, bytes]]:
-    async def whole() -> AsyncGenerator[bytes, None]:
+    async def whole() -> AsyncGenerator[bytes]:
         yield body
 
     parser = MultiPartParser(request.headers, whole(), max_files=MAX_PHOTOS)

@@ -59,7 +59,7 @@ class FeatureStore:
         for view in dict.fromkeys(views):
             try:
                 os.utime(self._path(view))  # so that it counts as in use
-            except (OSError, FoborError):
+            except OSError, FoborError:
                 missing.append(view)
         return missing
 
@@ -79,7 +79,7 @@ class FeatureStore:
     def _read(self, view: View) -> Outputs | None:
         try:
             return load(self._path(view).read_bytes())
-        except (OSError, SafetensorError, FoborError):
+        except OSError, SafetensorError, FoborError:
             return None
 
     def _write(self, view: View, outputs: Outputs) -> None:

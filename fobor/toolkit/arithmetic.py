@@ -22,7 +22,7 @@ def in_dtype(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
-def narrowed(network: Network, dtype: torch.dtype) -> Network:
+def narrowed[Network: nn.Module](network: Network, dtype: torch.dtype) -> Network:
     """A twin whose blocks' linear layers are converted once, where autocast would convert them at every use."""
     twin = deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())})
     for name, layer in twin.named_modules():

@@ -64,7 +64,7 @@ class Model:
     files: dict[str, str]
 
     @classmethod
-    def open(cls, path: PathLike) -> "Model":
+    def open(cls, path: PathLike) -> Model:
         manifest, files = MODELS.read(Path(path))
         for name in (BACKBONE_WEIGHTS, TEXTS, *(f"photos/{shot.key}.png" for shot in manifest.shots)):
             if name not in files:

@@ -55,7 +55,7 @@ class Pretrained:
     logit_scale: float = 1.0
     labels: tuple[str, ...] = ()
 
-    def resized(self, size: int) -> "Pretrained":
+    def resized(self, size: int) -> Pretrained:
         """For photos of another size, which is rounded to whole patches."""
         spec, options = self.spec, self.spec.options
         check(spec.family in MERGING_FAMILIES, f"--size works on plain ViTs, not on {self.name}. Leave it out.")

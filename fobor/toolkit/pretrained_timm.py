@@ -75,7 +75,7 @@ def _is_plain_vit(model: Any) -> bool:
         ours, theirs = PlainVit(**options | {"grid": grid}), deepcopy(model).eval()
         theirs.set_input_size((side := grid * int(options["patch"]),) * 2)
         ours.load_state_dict(from_timm(theirs.state_dict(), ours.heads)[1])
-    except (KeyError, RuntimeError):
+    except KeyError, RuntimeError:
         return False
     picture = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():

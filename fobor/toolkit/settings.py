@@ -70,7 +70,7 @@ class Settings:
     def step_count(self, photos: int) -> int:
         return self.steps or self.epochs * math.ceil(photos / self.batch)
 
-    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+    def changed(self, changes: Mapping[str, Any]) -> Settings:
         """With some settings replaced by values, or by their text. Setting `epochs` clears `steps`."""
         known = {field.name: field for field in fields(self)}
         for name in changes:

@@ -83,7 +83,7 @@ class Table:
     file_column: int
 
     @classmethod
-    def open(cls, path: Path, index: PhotoIndex) -> "Table | None":
+    def open(cls, path: Path, index: PhotoIndex) -> Table | None:
         """None for a file with no column of these photos, or with nothing beside that."""
         text = read_text(path)
         best, delimiter, column = (0, False), "", 0

@@ -30,7 +30,7 @@ class WeightFile:
     content: Mapping[str, Any]
 
     @classmethod
-    def open(cls, path: str) -> "WeightFile":
+    def open(cls, path: str) -> WeightFile:
         return cls(Path(path), load_checkpoint(path))
 
     def state(self, anchors: Collection[str]) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ class Inputs:
     @classmethod
     def of(
         cls, paths: PathLike | Iterable[PathLike], lists: Iterable[PathLike], every: float | None, watch: bool
-    ) -> "Inputs":
+    ) -> Inputs:
         """A video in a folder counts only with `every`, since phones put one beside each photo."""
         check(every is None or 0 < every < math.inf, f"every is {every}. Use a number of seconds, such as 1 or 0.2.")
         named, listed = as_paths(paths), [path for listing in lists for path in read_path_list(listing)]

@@ -49,7 +49,7 @@ def frame_of(row: Row) -> str:
 def stamp_of(path: str | os.PathLike[str]) -> str:
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return MISSING
     return f"{status.st_size}b@{status.st_mtime_ns}"
 
@@ -65,7 +65,7 @@ class Stamp(NamedTuple):
     answer: str
 
     @classmethod
-    def of(cls, row: Row) -> "Stamp":
+    def of(cls, row: Row) -> Stamp:
         file, _, sums = str(row["stamp"] or "").partition("#")
         return cls(file, sums[:4], sums[4:])
 

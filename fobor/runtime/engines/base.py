@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from typing import Self
 
 from fobor.precisions import PRECISIONS
 from fobor.progress import log
@@ -58,7 +57,7 @@ class Graph:
     tolerance: float = 0.0
     engine_file: Path | None = None
     engine_built_for: str | None = None
-    parts: tuple["Graph", ...] = ()
+    parts: tuple[Graph, ...] = ()
 
     @classmethod
     def of(cls, bundle: Bundle, outputs: tuple[str, ...] = SERVED) -> Self:

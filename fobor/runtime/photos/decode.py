@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import filetype
 import numpy as np
@@ -21,8 +21,8 @@ from fobor.runtime.photos import repair
 from fobor.runtime.photos.colour import to_srgb
 from fobor.runtime.photos.depth import SENSOR_WHITES, SIXTEEN_BITS, Extent, Levels, eight_bits, extent_of, is_unit_float
 
-Encoded: TypeAlias = "str | os.PathLike[str] | bytes"
-Source: TypeAlias = "Encoded | bytearray | IO[bytes] | Image.Image | np.ndarray | Stored"
+type Encoded = "str | os.PathLike[str] | bytes"
+type Source = "Encoded | bytearray | IO[bytes] | Image.Image | np.ndarray | Stored"
 
 MAX_PIXELS = 250_000_000
 # Pillow's other formats include EPS, which it reads by running Ghostscript.
@@ -54,7 +54,7 @@ class Stored:
     inverted: bool = False
 
     @classmethod
-    def of(cls, image: Image.Image) -> "Stored":
+    def of(cls, image: Image.Image) -> Stored:
         if not image.mode.startswith(("I", "F")):
             image.load()
             return cls(image, dict(image.info), orientation(image))
@@ -121,7 +121,7 @@ def _stored(source: Source, side: float, levels: Levels) -> Stored:
         raise FoborError(f"a {type(source).__name__} is not a photo. Pass a path, bytes, a PIL image or an array.")
     try:
         return _read(source, side, levels)
-    except (OSError, ValueError, SyntaxError, TypeError, struct.error, _NotAPhotoError):
+    except OSError, ValueError, SyntaxError, TypeError, struct.error, _NotAPhotoError:
         with suppress(Exception):  # the first error is the one to report
             return _read_repaired(source if isinstance(source, bytes) else _start_checked(source), side, levels)
         raise
@@ -148,7 +148,7 @@ def _read(source: Encoded, side: float, levels: Levels, info: dict[str, Any] | N
     return replace(stored, pixels=values, white=white if white and values.max() < white else None)
 
 
-def _start_checked(path: "str | os.PathLike[str]") -> bytes:
+def _start_checked(path: str | os.PathLike[str]) -> bytes:
     """A file's bytes, if it is a JPEG or a PNG. Another kind could be a video of any size."""
     check(os.path.isfile(path) and filetype.guess_extension(path) in ("jpg", "png", "apng"), "no repair is known")
     return Path(path).read_bytes()

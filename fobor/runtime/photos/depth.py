@@ -5,14 +5,14 @@ can't tell a dark scene from a shallow sensor, so the range is settled on all th
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from fobor.errors import FoborError, check
 
 # Black, and the first value past white. None takes only photos that state their depth or plainly fill 16 bits.
-Levels: TypeAlias = tuple[float, float] | None
+type Levels = tuple[float, float] | None
 
 SIXTEEN_BITS = (0.0, 65536.0)
 SENSOR_WHITES = tuple(2**bits for bits in (8, 10, 12, 14, 16))

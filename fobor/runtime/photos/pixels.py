@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
@@ -20,7 +19,7 @@ class DevicePhoto:
     reload: Callable[[], np.ndarray]
 
 
-Pixels: TypeAlias = np.ndarray | DevicePhoto
+type Pixels = np.ndarray | DevicePhoto
 
 
 def device_of(photos: Sequence[Pixels]) -> int | None:

@@ -11,9 +11,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 from queue import LifoQueue
-from typing import Any, TypeVar
-
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from fobor.errors import check
 from fobor.runtime.machine import usable_cores
@@ -57,7 +55,7 @@ class _Worker:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        except EOFError, OSError, ValueError, pickle.UnpicklingError:
             self.stop()
             return None
 

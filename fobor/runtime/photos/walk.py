@@ -148,7 +148,7 @@ def read_text(path: PathLike) -> str:
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         check("\0" not in text, "")
-    except (UnicodeDecodeError, FoborError):
+    except UnicodeDecodeError, FoborError:
         raise FoborError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     return text
 

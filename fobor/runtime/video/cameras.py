@@ -4,12 +4,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import partial
 from itertools import count
-from typing import Any
-
-from typing import Self
+from typing import Any, Self
 
 from fobor.errors import FoborError, check
 from fobor.progress import log
@@ -101,4 +99,4 @@ def _open(source: str) -> Any:
 
 
 def _now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

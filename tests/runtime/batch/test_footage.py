@@ -6,7 +6,7 @@ import socket
 import subprocess
 import threading
 import time
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from fractions import Fraction
 
 import numpy as np
@@ -182,7 +182,7 @@ def test_a_camera_drops_frames_is_reconnected_and_keeps_its_password(camera, tmp
         run.join()
     rows, (summary,) = read_csv(output), summaries
     assert (summary.cameras["dropped"] > 10, summary.cameras["reconnections"]) == (True, 1)
-    assert abs((datetime.now(timezone.utc) - datetime.fromisoformat(rows[-1]["time"])).total_seconds()) < 20
+    assert abs((datetime.now(UTC) - datetime.fromisoformat(rows[-1]["time"])).total_seconds()) < 20
     fobor.report_results(BUNDLE, output, tmp_path / "page.html")
     assert fobor.serve_batch(detector, address, output, stop=stop, resume=True).resumed == len(rows)
     for text in (

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from fobor import cache
 from fobor.errors import FoborError, check
@@ -21,7 +21,7 @@ NOT_INSTALLED = 'TensorRT is not installed. Run: pip install ".[trt]", or ".[trt
 SECTION = "engines"
 
 # For each tensor, the shape of one photo's part of it.
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+type Shapes = Mapping[str, tuple[int, ...]]
 
 
 def installed() -> list[str]:
