@@ -14,7 +14,7 @@ import timm
 import torch
 
 import fobor
-from fobor.runtime.photos.walk import Walk
+from fobor.inputs.photos.walk import Walk
 from fobor.toolkit.model import Model
 
 ABLATION = {

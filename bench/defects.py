@@ -18,8 +18,8 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 import fobor
 from bench.verdicts import print_row
 from fobor.calib.metrics import auroc
-from fobor.runtime.photos.walk import Walk
-from fobor.runtime.streams import batched, threaded_map
+from fobor.inputs.photos.walk import Walk
+from fobor.system.streams import batched, threaded_map
 
 TASKS = ("defect-bottle", "defect-solar_mono", "defect-magnetic_tile")
 MARK_SIDE = 0.1

@@ -20,8 +20,8 @@ import psutil
 
 import fobor
 from bench.timing import FOBOR, show
-from fobor.runtime.batch.reading import read_rows
-from fobor.runtime.photos.walk import Walk
+from fobor.inputs.photos.walk import Walk
+from fobor.serving.reading import read_rows
 
 TURNS, SECONDS, CLIENTS, FLAT_REQUESTS = 30, 10, 32, 100_000
 FOOTAGE_SECONDS, FRAME_RATE = 100, 30

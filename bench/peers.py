@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from bench.timing import Loop
-from fobor.runtime.streams import batched, threaded_map
+from fobor.system.streams import batched, threaded_map
 
 BATCH = 8
 PRECISIONS = ("bf16", "fp32")

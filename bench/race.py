@@ -11,7 +11,7 @@ import click
 from bench.peers import Peers
 from bench.speed import serving
 from bench.timing import race
-from fobor.runtime.photos.walk import Walk
+from fobor.inputs.photos.walk import Walk
 
 
 @click.command(help=__doc__)

@@ -15,7 +15,7 @@ from bench.photos import class_photo
 from bench.seeded import TINY_VIT, seeded_clip, seeded_model
 from bench.timing import FOBOR, command
 from fobor.calib.metrics import auroc
-from fobor.runtime.photos.walk import Walk
+from fobor.inputs.photos.walk import Walk
 
 EVA = {
     "EVA02-B": ("eva02_base_patch16_clip_224", 512, 224),

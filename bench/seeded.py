@@ -12,11 +12,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from bench.photos import class_photo
+from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones import FAMILIES
 from fobor.network.encoder import EncoderSpec
 from fobor.network.transformer import unit
 from fobor.network.weights import save_weights
-from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, ModelManifest, Shot
 from fobor.toolkit.settings import Settings
 

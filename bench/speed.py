@@ -25,10 +25,10 @@ import fobor
 from bench import peers
 from bench.seeded import seeded_model
 from bench.timing import FOBOR, Cost, Loop, command, race, show
+from fobor.bundle.bundle import Bundle
 from fobor.export import token_merging
-from fobor.runtime.batch.scoring import score_rows
-from fobor.runtime.bundle import Bundle
-from fobor.runtime.photos.walk import Walk
+from fobor.inputs.photos.walk import Walk
+from fobor.serving.scoring import score_rows
 from fobor.toolkit.model import Model
 
 RECIPE_EPOCHS = 30

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 from fobor.errors import FoborError, require
 
 if TYPE_CHECKING:
+    from fobor.analysis.demo import run_demo as run_demo
     from fobor.analysis.evaluation import evaluate as evaluate
     from fobor.analysis.explanation import explain as explain
     from fobor.analysis.inventory import info as info
     from fobor.analysis.report import report_results as report_results
     from fobor.analysis.speed import bench as bench
-    from fobor.demo import run_demo as run_demo
+    from fobor.bundle.revisions import undo as undo
     from fobor.export.exporting import export_bundle as export_bundle
-    from fobor.runtime.batch.serving import serve_batch as serve_batch
     from fobor.runtime.detector import Detector as Detector
     from fobor.runtime.results import Result as Result
-    from fobor.server.running import serve as serve
+    from fobor.serving.http.running import serve as serve
+    from fobor.serving.serving import serve_batch as serve_batch
+    from fobor.teaching.calibrating import calibrate as calibrate
+    from fobor.teaching.teaching import teach as teach
     from fobor.toolkit.training import train as train
-    from fobor.update.calibrating import calibrate as calibrate
-    from fobor.update.revisions import undo as undo
-    from fobor.update.teaching import teach as teach
 
 __version__ = "0.2.0"
 
@@ -29,11 +29,11 @@ __version__ = "0.2.0"
 _PUBLIC = {
     "train": ("toolkit.training", ("torch", "timm")),
     "export_bundle": ("export.exporting", ("torch", "onnxscript")),
-    "teach": ("update.teaching", ()),
-    "calibrate": ("update.calibrating", ()),
-    "undo": ("update.revisions", ()),
-    "serve_batch": ("runtime.batch.serving", ()),
-    "serve": ("server.running", ()),
+    "teach": ("teaching.teaching", ()),
+    "calibrate": ("teaching.calibrating", ()),
+    "undo": ("bundle.revisions", ()),
+    "serve_batch": ("serving.serving", ()),
+    "serve": ("serving.http.running", ()),
     "Detector": ("runtime.detector", ()),
     "Result": ("runtime.results", ()),
     "evaluate": ("analysis.evaluation", ()),
@@ -41,7 +41,7 @@ _PUBLIC = {
     "report_results": ("analysis.report", ()),
     "bench": ("analysis.speed", ()),
     "info": ("analysis.inventory", ()),
-    "run_demo": ("demo", ("torch", "skimage")),
+    "run_demo": ("analysis.demo", ("torch", "skimage")),
 }
 __all__ = ["FoborError", *_PUBLIC]
 

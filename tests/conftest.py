@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import fobor
 from bench.seeded import TINY_VIT, seeded_clip, seeded_model, seeded_siglip
 from fobor.cli import main
-from fobor.runtime.machine import gpus
+from fobor.system.machine import gpus
 from tests.helpers import ROOT, write_classes, write_photos
 
 settings.register_profile(

@@ -12,11 +12,11 @@ import click
 import pytest
 
 import fobor
+from fobor.analysis.demo import write_samples
 from fobor.cli import main
-from fobor.demo import write_samples
-from fobor.server.running import DRAIN_SECONDS
+from fobor.serving.http.running import DRAIN_SECONDS
 from tests.helpers import ROOT
-from tests.serving import BUNDLE, PHOTOS, serving
+from tests.stored import BUNDLE, PHOTOS, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -22,7 +22,7 @@ from bench.gpu.peer import time_peer
 from bench.gpu.workload import ON_A_CPU, ON_A_GPU, SMALL, Workload, write_photos
 from bench.seeded import VIT_B16, seeded_model
 from fobor.analysis.isolation import in_new_process
-from fobor.runtime.machine import gpus, usable_cores
+from fobor.system.machine import gpus, usable_cores
 
 SMALL_VIT = VIT_B16 | {"width": 64, "heads": 2, "hidden": 256, "depth": 6, "out": 32}
 DEFAULT, EXACT, TTA = "default", "--precision fp32", "--tta"

@@ -16,7 +16,7 @@ from bench.timing import FOBOR
 from fobor.runtime.engines import usable_engines
 from fobor.runtime.engines.base import Engine
 from fobor.runtime.engines.tensorrt import build
-from fobor.runtime.streams import threaded_map
+from fobor.system.streams import threaded_map
 
 KERNELS_SHOWN = 16
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from bench.gpu.workload import Workload, best_rate
-from fobor.runtime.machine import usable_cores
+from fobor.system.machine import usable_cores
 
 TO_TENSOR = {
     "float": transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.45, 0.27)]),

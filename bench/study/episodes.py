@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.study.features import Features, Task, class_of
 from bench.study.relevances import relevances
-from fobor import cache
+from fobor.bundle.storage import digest
 from fobor.calib.calibration import Goal
 from fobor.calib.fit import Fit, fit, scored_by
 from fobor.calib.metrics import auroc, fpr95
@@ -24,9 +24,9 @@ from fobor.export.plan import model_tensors, unfitted_head
 from fobor.export.sources import Sources, row_of
 from fobor.head.forward import Head
 from fobor.head.spec import HeadSpec
+from fobor.inputs.datasets.dataset import read_words
 from fobor.network.weights import save_weights
-from fobor.storage import digest
-from fobor.toolkit.dataset import read_words
+from fobor.system import cache
 from fobor.toolkit.features import PLAIN
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Shot

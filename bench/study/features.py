@@ -9,16 +9,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
+from fobor.bundle.storage import digest, file_digest
 from fobor.export.converting import RANGE_VIEWS, save_encoder
+from fobor.inputs.photos.jobs import random_crop
+from fobor.inputs.photos.walk import Walk
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions
 from fobor.runtime.engines.pool import EnginePool
-from fobor.runtime.photos.jobs import random_crop
-from fobor.runtime.photos.walk import Walk
-from fobor.stages.augment import augment
-from fobor.stages.feature_store import FeatureStore, View
-from fobor.stages.synthetic import synthetic_pictures
-from fobor.storage import digest, file_digest
+from fobor.runtime.feature_store import FeatureStore, View
+from fobor.teaching.augment import augment
+from fobor.teaching.synthetic import synthetic_pictures
 from fobor.toolkit.features import ViewEncoder
 from fobor.toolkit.pretrained import Pretrained
 from fobor.toolkit.settings import Settings

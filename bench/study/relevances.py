@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bench.study.features import Features
-from fobor import cache
+from fobor.bundle.storage import digest
 from fobor.network.transformer import attend, unit
-from fobor.progress import progress
-from fobor.storage import digest
+from fobor.system import cache
+from fobor.system.progress import progress
 
 PATH_STEPS = 8
 

@@ -11,16 +11,16 @@ import numpy as np
 from fobor.analysis.isolation import in_new_process
 from fobor.analysis.reference import run_in_float32
 from fobor.analysis.speed import sample_photos
+from fobor.bundle.bundle import Bundle
+from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
-from fobor.progress import progress
-from fobor.runtime.bundle import Bundle
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.worker import Failure
 from fobor.runtime.detector import Detector
 from fobor.runtime.engines import ENGINES, usable_engines
 from fobor.runtime.engines.base import Graph, Outputs, joined
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.worker import Failure
 from fobor.runtime.probe import disagreement
-from fobor.storage import PathLike
+from fobor.system.progress import progress
 
 MOST_PHOTOS = 16
 

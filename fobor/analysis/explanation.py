@@ -9,13 +9,13 @@ import numpy as np
 
 from fobor.analysis import pictures
 from fobor.analysis.neighbours import Neighbour, neighbours
+from fobor.bundle.bundle import EXPLAINED, SERVED, UNFAMILIAR, Bundle
+from fobor.bundle.storage import PathLike
 from fobor.errors import check, require
-from fobor.runtime.bundle import EXPLAINED, SERVED, UNFAMILIAR, Bundle
+from fobor.inputs.photos.decode import Source
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
-from fobor.runtime.photos.decode import Source
 from fobor.runtime.results import DecisionRule, Result
-from fobor.storage import PathLike
 
 if TYPE_CHECKING:
     from fobor.analysis.training_view import TrainingView

@@ -8,7 +8,7 @@ import numpy as np
 from fobor.calib.metrics import auroc, fpr95
 from fobor.calib.threshold import count_interval
 from fobor.runtime.results import Result
-from fobor.stages.summary import passing
+from fobor.teaching.summary import passing
 
 EXPLANATION = (
     "FPR95 is the percentage of unknown photos that would pass if the threshold passed exactly 95% of these known "

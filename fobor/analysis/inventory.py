@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from fobor import __version__
+from fobor.bundle.bundle import Bundle
+from fobor.bundle.storage import PathLike, as_paths
 from fobor.errors import FoborError
-from fobor.runtime.bundle import Bundle
 from fobor.runtime.engines import ENGINES, why_unavailable
-from fobor.runtime.machine import gpus, usable_cores
-from fobor.storage import PathLike, as_paths
+from fobor.system.machine import gpus, usable_cores
 
 
 def info(

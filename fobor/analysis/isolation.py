@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fobor.errors import check
-from fobor.runtime.machine import cause_of
+from fobor.system.machine import cause_of
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
+from fobor.bundle.storage import PathLike, check_own_file, replacing
 from fobor.errors import FoborError, check
-from fobor.runtime.photos.decode import Source
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.preprocessing import WHOLE_FRAME, Preprocessing
-from fobor.runtime.photos.worker import Failure
+from fobor.inputs.photos.decode import Source
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.preprocessing import WHOLE_FRAME, Preprocessing
+from fobor.inputs.photos.worker import Failure
 from fobor.runtime.regions import as_grid, as_map, worst_box
-from fobor.storage import PathLike, check_own_file, replacing
 
 SIDE, GAP, CAPTION = 336, 8, 26
 MARK = b"Software\0fobor"

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from fobor.bundle.bundle import INPUT
 from fobor.errors import require
-from fobor.runtime.bundle import INPUT
 from fobor.runtime.engines.base import Graph, Outputs, joined
 from fobor.runtime.engines.onnxruntime import import_onnxruntime
-from fobor.runtime.machine import usable_cores
+from fobor.system.machine import usable_cores
 
 
 def widened(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -15,14 +15,14 @@ import numpy as np
 
 from fobor.analysis.figures import EXPLANATION, Evaluation
 from fobor.analysis.thumbnails import thumbnails
+from fobor.bundle.bundle import Bundle
+from fobor.bundle.storage import PathLike, check_own_file, replacing
 from fobor.calib.threshold import fit_threshold
 from fobor.errors import check
-from fobor.runtime.batch.result_file import read_rows
-from fobor.runtime.batch.rows import frame_of
-from fobor.runtime.bundle import Bundle
-from fobor.runtime.drift import DriftMonitor
 from fobor.runtime.results import Result
-from fobor.storage import PathLike, check_own_file, replacing
+from fobor.serving.drift import DriftMonitor
+from fobor.serving.result_file import read_rows
+from fobor.serving.rows import frame_of
 
 MARK = b'<meta name="generator" content="fobor">'
 ACCEPTS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)

@@ -14,13 +14,13 @@ import psutil
 from PIL import Image
 
 from fobor.analysis.isolation import in_new_process
+from fobor.bundle.bundle import Bundle
+from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
-from fobor.progress import progress
-from fobor.runtime.bundle import Bundle
+from fobor.inputs.photos.walk import Walk
 from fobor.runtime.detector import Detector
 from fobor.runtime.engines import usable_engines
-from fobor.runtime.photos.walk import Walk
-from fobor.storage import PathLike
+from fobor.system.progress import progress
 
 MOST_PHOTOS = 2048
 

@@ -11,13 +11,13 @@ import numpy as np
 from PIL import Image
 
 from fobor.analysis import pictures
-from fobor.runtime.bundle import UNFAMILIAR, Bundle
+from fobor.bundle.bundle import UNFAMILIAR, Bundle
+from fobor.inputs.photos.decode import Source
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.worker import Failure
+from fobor.inputs.video.files import read_frames
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph
-from fobor.runtime.photos.decode import Source
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.worker import Failure
-from fobor.runtime.video.files import read_frames
 
 SIDE = 128
 

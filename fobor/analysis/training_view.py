@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from fobor.analysis import pictures
+from fobor.bundle.storage import PathLike
 from fobor.errors import check, choose
-from fobor.runtime.photos.decode import Source
-from fobor.storage import PathLike
+from fobor.inputs.photos.decode import Source
 from fobor.toolkit import losses
 from fobor.toolkit.features import ViewEncoder
 from fobor.toolkit.methods import METHODS

@@ -15,7 +15,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         import logging
 
-        from fobor.signals import unwinding
+        from fobor.system.signals import unwinding
 
         handler = logging.StreamHandler(sys.stderr) if sys.stderr else logging.NullHandler()
         log = logging.getLogger("fobor")

@@ -15,7 +15,7 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 def say(message: object) -> None:
     """On standard error, unless --quiet."""
-    from fobor.progress import log
+    from fobor.system.progress import log
 
     log.info("%s", message)
 

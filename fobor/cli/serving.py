@@ -9,7 +9,7 @@ import click
 
 import fobor
 from fobor.cli.options import PATH, engine_options, given, say
-from fobor.signals import handling
+from fobor.system.signals import handling
 
 
 def result_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -61,7 +61,7 @@ def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | 
 
     PATHS can also be video files, rtsp:// addresses and cameras such as /dev/video0, which get a row a frame.
     """
-    from fobor.runtime.video.frames import is_live
+    from fobor.inputs.video.frames import is_live
 
     stop = threading.Event()
     if options["dry_run"] and click.get_current_context().find_root().params["quiet"]:

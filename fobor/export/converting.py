@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fobor.bundle.bundle import ENCODER_GRAPH, ENCODER_WEIGHTS, INPUT
+from fobor.bundle.precisions import PRECISIONS
+from fobor.bundle.storage import digest, file_digest
 from fobor.export import graph as graphs
 from fobor.export.quantise import quantise
 from fobor.network.encoder import Encoder, EncoderSpec
-from fobor.precisions import PRECISIONS
-from fobor.progress import progress
-from fobor.runtime.bundle import ENCODER_GRAPH, ENCODER_WEIGHTS, INPUT
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.probe import probe_pixels
-from fobor.storage import digest, file_digest
+from fobor.system.progress import progress
 
 RANGE_VIEWS = 16
 

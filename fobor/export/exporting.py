@@ -10,6 +10,10 @@ import msgspec
 import numpy as np
 import torch
 
+from fobor.bundle import bundle as files
+from fobor.bundle.bundle import BUNDLES, Bundle, Manifest
+from fobor.bundle.precisions import EXACT, PRECISIONS
+from fobor.bundle.storage import PathLike, digest
 from fobor.calib.fit import Fit, fit
 from fobor.calib.metrics import auroc
 from fobor.calib.support import Support
@@ -24,22 +28,18 @@ from fobor.export.sources import Sources
 from fobor.export.token_merging import MEASURED_PHOTOS, with_less_work
 from fobor.head.forward import Head
 from fobor.head.scores import SCORES
+from fobor.inputs.photos.walk import Walk
 from fobor.network.encoder import Encoder
-from fobor.precisions import EXACT, PRECISIONS
-from fobor.progress import log
-from fobor.runtime import bundle as files
-from fobor.runtime.bundle import BUNDLES, Bundle, Manifest
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs, joined
 from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.engines.tensorrt import build as tensorrt
-from fobor.runtime.machine import gpus, limit_torch
-from fobor.runtime.photos.walk import Walk
+from fobor.runtime.feature_store import FeatureStore, NotFiniteError, check_finite
 from fobor.runtime.probe import disagreement, probe_pixels
-from fobor.stages.compose import compose
-from fobor.stages.feature_store import FeatureStore, NotFiniteError, check_finite
-from fobor.stages.summary import describe, review
-from fobor.storage import PathLike, digest
+from fobor.system.machine import gpus, limit_torch
+from fobor.system.progress import log
+from fobor.teaching.compose import compose
+from fobor.teaching.summary import describe, review
 from fobor.toolkit.model import Model
 
 FEWEST_TO_CHOOSE_BY = 10

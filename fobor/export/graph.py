@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from fobor.errors import FoborError
 from fobor.head.tracing import BATCH
 from fobor.network.weights import save_weights
-from fobor.stages.compose import tensor_places
+from fobor.teaching.compose import tensor_places
 
 OPSET = 18
 IR_VERSION = 9  # the newest that TensorRT 10.3 was made for

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fobor.bundle.bundle import Bundle
 from fobor.calib.calibration import Goal
 from fobor.calib.support import Role, Support
 from fobor.errors import FoborError, check
 from fobor.export.options import ExportOptions
 from fobor.head.forward import Head
-from fobor.progress import log
-from fobor.runtime.bundle import Bundle
+from fobor.system.progress import log
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from fobor.export.options import ExportOptions
 from fobor.head.ops import NUMPY
 from fobor.head.scores import SCORES
 from fobor.network.backbones import MERGING_FAMILIES
-from fobor.progress import log
 from fobor.runtime.engines.base import joined
+from fobor.system.progress import log
 from fobor.toolkit.features import ViewEncoder
 from fobor.toolkit.model import Model, Shot
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from fobor.bundle.precisions import PRECISIONS
+from fobor.bundle.storage import PathLike
 from fobor.calib.calibration import Goal
 from fobor.errors import check
-from fobor.precisions import PRECISIONS
-from fobor.storage import PathLike
 
 TARGETS = ("cpu", "gpu")
 

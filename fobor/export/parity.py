@@ -22,9 +22,9 @@ from fobor.head.scores import SCORES
 from fobor.head.spec import UNKNOWN
 from fobor.network.encoder import Encoder
 from fobor.runtime.engines.base import CPU_BATCH, Outputs
-from fobor.runtime.streams import batched
-from fobor.stages.augment import SMALL_CLASS, with_views
-from fobor.stages.feature_store import FeatureStore
+from fobor.runtime.feature_store import FeatureStore
+from fobor.system.streams import batched
+from fobor.teaching.augment import SMALL_CLASS, with_views
 
 KNOWN_PHOTOS, KNOWN_CLASSES, STAND_INS = 21, 3, 12
 # The sides of the pasted squares, as shares of the photo's. The smaller ones lie near the threshold.

@@ -6,20 +6,20 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
+from fobor.bundle.precisions import EXACT
 from fobor.errors import check, choose, require
 from fobor.export.options import ExportOptions
 from fobor.head.forward import Head
 from fobor.head.scores import SCORES, constants_of, reads
 from fobor.head.spec import Arrays, HeadSpec
 from fobor.head.terms import TERMS
+from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import EncoderSpec
 from fobor.network.views import draw_views
-from fobor.precisions import EXACT
-from fobor.progress import log
 from fobor.runtime.engines.tensorrt import build as tensorrt
-from fobor.runtime.machine import gpus
-from fobor.runtime.photos.preprocessing import Preprocessing
+from fobor.system.machine import gpus
+from fobor.system.progress import log
 from fobor.toolkit.model import Model
 
 HOW_TO_GET = {

@@ -17,15 +17,15 @@ from fobor.export.options import ExportOptions
 from fobor.head.forward import Head
 from fobor.head.scores import SCORES
 from fobor.head.spec import UNKNOWN
-from fobor.progress import log
+from fobor.inputs.photos.preprocessing import Preprocessing
+from fobor.inputs.photos.walk import Walk
 from fobor.runtime.engines.base import Outputs
-from fobor.runtime.photos.preprocessing import Preprocessing
-from fobor.runtime.photos.walk import Walk
-from fobor.stages.augment import augment, with_views
-from fobor.stages.encode import stored_features, support_of, view_of
-from fobor.stages.feature_store import FeatureStore, View
-from fobor.stages.photos import read_photos, short_name
-from fobor.stages.synthetic import synthetic_pictures
+from fobor.runtime.feature_store import FeatureStore, View
+from fobor.system.progress import log
+from fobor.teaching.augment import augment, with_views
+from fobor.teaching.encode import stored_features, support_of, view_of
+from fobor.teaching.photos import read_photos, short_name
+from fobor.teaching.synthetic import synthetic_pictures
 from fobor.toolkit.model import Model, Shot
 
 # Near copies are sought among all the photos of a class, which takes the square of their number.

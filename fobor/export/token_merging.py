@@ -13,8 +13,8 @@ from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import Encoder
 from fobor.network.merging import SHARPNESS
 from fobor.network.transformer import unit
-from fobor.progress import log
-from fobor.stages.augment import augment
+from fobor.system.progress import log
+from fobor.teaching.augment import augment
 
 
 class Merging(NamedTuple):

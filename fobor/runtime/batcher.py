@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fobor.calib.light import light_of
+from fobor.inputs.photos.pool import PHOTOS_A_JOB
+from fobor.inputs.photos.worker import Failure
 from fobor.runtime.engines.base import Outputs
 from fobor.runtime.engines.pool import ServingPool
-from fobor.runtime.photos.loader import Loader
-from fobor.runtime.photos.pixels import Pixels, device_of, on_host
-from fobor.runtime.photos.pool import PHOTOS_A_JOB
-from fobor.runtime.photos.worker import Failure
+from fobor.runtime.loader import Loader
+from fobor.runtime.pixels import Pixels, device_of, on_host
 
 # A batch that is not full waits this long at most, and only for photos that are being decoded.
 DEADLINE_SECONDS = 0.01

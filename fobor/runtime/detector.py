@@ -13,19 +13,19 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 import fobor
+from fobor.bundle.bundle import BUNDLES, SERVED, UNFAMILIAR, Bundle
+from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
-from fobor.progress import log
-from fobor.runtime.bundle import BUNDLES, SERVED, UNFAMILIAR, Bundle
+from fobor.inputs.photos.decode import Source
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.sources import as_many, captured, from_bgr, path_of
+from fobor.inputs.photos.worker import Failure
 from fobor.runtime.engines.base import Engine, EngineOptions, Outputs
-from fobor.runtime.photos.decode import Source
-from fobor.runtime.photos.loader import Loader
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.sources import as_many, captured, from_bgr, path_of
-from fobor.runtime.photos.worker import Failure
+from fobor.runtime.loader import Loader
 from fobor.runtime.results import DecisionRule, Result
 from fobor.runtime.runner import EngineChoice, ReplacedError, Runner
-from fobor.runtime.streams import as_they_come, batched, in_order
-from fobor.storage import PathLike
+from fobor.system.progress import log
+from fobor.system.streams import as_they_come, batched, in_order
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from fobor import cache
+from fobor.bundle.bundle import BUNDLES, INPUT, PROBE, SERVED, Bundle
+from fobor.bundle.storage import digest
 from fobor.errors import FoborError, check
-from fobor.runtime.bundle import BUNDLES, INPUT, PROBE, SERVED, Bundle
 from fobor.runtime.engines.base import Engine, Outputs
-from fobor.storage import digest
+from fobor.system import cache
 
 PROBABILITY_TOLERANCE = 0.25
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from fobor.bundle.bundle import UNFAMILIAR, Manifest
 from fobor.calib.calibration import margins
 from fobor.errors import check
-from fobor.runtime.bundle import UNFAMILIAR, Manifest
 from fobor.runtime.engines.base import Outputs
 from fobor.runtime.regions import Box, as_map, worst_box
 

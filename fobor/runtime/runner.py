@@ -6,13 +6,13 @@ import threading
 import weakref
 from typing import NamedTuple
 
+from fobor.bundle.bundle import BUNDLES, SERVED, Bundle
 from fobor.errors import FoborError, check
+from fobor.inputs.photos.pool import DecodePool
 from fobor.runtime.batcher import Batcher
-from fobor.runtime.bundle import BUNDLES, SERVED, Bundle
 from fobor.runtime.engines.base import EngineOptions
 from fobor.runtime.engines.pool import ServingPool
-from fobor.runtime.photos.loader import Loader
-from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.loader import Loader
 
 
 class EngineChoice(NamedTuple):

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError
-from fobor.storage import PathLike
 
 # Where trainers keep the tensors, the likeliest first. Like timm, this prefers the averaged weights.
 STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fobor.bundle.storage import digest
 from fobor.errors import FoborError
+from fobor.inputs.photos.jobs import random_crop
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.preprocessing import Preprocessing
+from fobor.inputs.photos.worker import Failure
 from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.network.transformer import unit
-from fobor.progress import log
 from fobor.runtime.engines.base import Outputs, joined
-from fobor.runtime.photos.jobs import random_crop
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.preprocessing import Preprocessing
-from fobor.runtime.photos.worker import Failure
-from fobor.runtime.streams import batched
-from fobor.stages.encode import ROWS_AT_ONCE
-from fobor.stages.feature_store import FeatureStore, View
-from fobor.storage import digest
+from fobor.runtime.feature_store import FeatureStore, View
+from fobor.system.progress import log
+from fobor.system.streams import batched
+from fobor.teaching.encode import ROWS_AT_ONCE
 from fobor.toolkit.arithmetic import fast_dtype, in_dtype, narrowed
 from fobor.toolkit.model import Shot, read_copy
 from fobor.toolkit.settings import Settings

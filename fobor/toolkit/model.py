@@ -9,9 +9,9 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
+from fobor.bundle.storage import PathLike, Store, digest
+from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.encoder import EncoderSpec
-from fobor.runtime.photos.preprocessing import Preprocessing
-from fobor.storage import PathLike, Store, digest
 
 BACKBONE_WEIGHTS = "backbone.safetensors"
 TEXTS = "model.safetensors"

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check, choose
-from fobor.runtime.photos.preprocessing import WHOLE_FRAME, Preprocessing
-from fobor.storage import PathLike
+from fobor.inputs.photos.preprocessing import WHOLE_FRAME, Preprocessing
 from fobor.toolkit.methods import METHODS, Method
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.settings import Settings

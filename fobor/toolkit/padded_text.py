@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fobor.network.transformer import Block, attend
-from fobor.progress import progress
-from fobor.runtime.streams import batched
+from fobor.system.progress import progress
+from fobor.system.streams import batched
 from fobor.toolkit.text import Prompt, TextEncoder
 from fobor.toolkit.vocabulary import PAD
 

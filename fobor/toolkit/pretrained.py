@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from fobor.errors import FoborError, check, require
+from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones import MERGING_FAMILIES, eva, resnet, siglip, vit
 from fobor.network.encoder import EncoderSpec, empty_parameters
 from fobor.network.transformer import block_weights
-from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.padded_text import PaddedTextEncoder
 from fobor.toolkit.text import TextEncoder
 from fobor.toolkit.vocabulary import TOKENISER_FILE, Vocabulary, clip_vocabulary, siglip_vocabulary

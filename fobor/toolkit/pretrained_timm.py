@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fobor.errors import check, require
+from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones.classifier import final_layer
 from fobor.network.backbones.features import PlainVit
 from fobor.network.backbones.patch_transformer import from_timm
 from fobor.network.encoder import EncoderSpec
-from fobor.runtime.photos.preprocessing import Preprocessing
 from fobor.toolkit.options import TIMM_PREFIX
 from fobor.toolkit.pretrained import Pretrained, fetching
 from fobor.toolkit.weight_files import WeightFile, classifier_from_file, encoder_from_file

@@ -11,14 +11,14 @@ from fobor.calib.folds import assign_folds
 from fobor.errors import FoborError
 from fobor.head.ops import NUMPY
 from fobor.head.spaces import space_input
-from fobor.progress import log, progress
-from fobor.runtime.photos.decode import extent
-from fobor.runtime.photos.depth import Extent, settle
-from fobor.runtime.photos.jobs import reduced_copy
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.preprocessing import Preprocessing
-from fobor.runtime.photos.worker import Failure
-from fobor.toolkit.dataset import Dataset, Listed, no_photo
+from fobor.inputs.datasets.dataset import Dataset, Listed, no_photo
+from fobor.inputs.photos.decode import extent
+from fobor.inputs.photos.depth import Extent, settle
+from fobor.inputs.photos.jobs import reduced_copy
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.preprocessing import Preprocessing
+from fobor.inputs.photos.worker import Failure
+from fobor.system.progress import log, progress
 from fobor.toolkit.model import Shot
 
 

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fobor import cache
+from fobor.bundle.storage import PathLike, digest, file_digest
 from fobor.errors import check, choose
+from fobor.inputs.datasets import dataset as datasets
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.walk import read_lines
 from fobor.network.weights import save_weights
-from fobor.progress import log
 from fobor.runtime.engines import parse_device
-from fobor.runtime.machine import limit_torch
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.walk import read_lines
-from fobor.stages.feature_store import SECTION
-from fobor.stages.photos import with_margin
-from fobor.storage import PathLike, digest, file_digest
-from fobor.toolkit import dataset as datasets
+from fobor.runtime.feature_store import SECTION
+from fobor.system import cache
+from fobor.system.machine import limit_torch
+from fobor.system.progress import log
+from fobor.teaching.photos import with_margin
 from fobor.toolkit.advice import advise
 from fobor.toolkit.checkpoints import read_prompts
 from fobor.toolkit.features import FeatureFeed, ViewEncoder

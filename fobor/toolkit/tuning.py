@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from fobor.bundle.storage import replacing
 from fobor.errors import check
-from fobor.progress import log, progress
-from fobor.storage import replacing
+from fobor.system.progress import log, progress
 from fobor.toolkit.losses import Batch
 from fobor.toolkit.methods import Method
 from fobor.toolkit.prompts import Prompts

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fobor
-from fobor.runtime.batch.result_file import ResultFile
-from fobor.runtime.batch.rows import columns, to_row
+from fobor.serving.result_file import ResultFile
+from fobor.serving.rows import columns, to_row
 from tests.helpers import photo
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 
 import fobor
 from fobor import Detector, FoborError
+from fobor.bundle.bundle import Bundle
 from fobor.export import exporting, quantise
 from fobor.export.plan import model_tensors, unfitted_head
 from fobor.head.spec import HeadSpec
-from fobor.runtime.bundle import Bundle
 from fobor.toolkit.model import Model
 from tests.helpers import ROOT, photo, write_classes, write_photos
 

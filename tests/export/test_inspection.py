@@ -8,10 +8,10 @@ from PIL import Image
 
 import fobor
 from fobor import Detector, FoborError
+from fobor.bundle.bundle import Bundle
 from fobor.head.ops import NUMPY
 from fobor.head.spec import Evidence, Examples, HeadSpec
 from fobor.head.terms import local
-from fobor.runtime.bundle import Bundle
 from fobor.runtime.regions import worst_box
 from tests.helpers import photo, read_csv
 

@@ -11,7 +11,7 @@ from bench.seeded import TINY_VIT, seeded_model
 from fobor.export import token_merging
 from fobor.export.options import ExportOptions
 from fobor.export.plan import make_plan
-from fobor.runtime.photos.walk import Walk
+from fobor.inputs.photos.walk import Walk
 from fobor.toolkit.model import Model
 from fobor.toolkit.pretrained import choose_clip
 from tests.helpers import shared

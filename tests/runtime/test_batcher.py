@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fobor import Detector
-from tests.serving import BUNDLE, frames
+from tests.stored import BUNDLE, frames
 
 
 @pytest.fixture

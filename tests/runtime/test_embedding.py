@@ -12,12 +12,12 @@ import pytest
 from PIL import Image, ImageSequence
 
 from fobor import Detector
+from fobor.bundle.bundle import BUNDLES
+from fobor.inputs.photos.pool import DecodePool
 from fobor.runtime import runner
-from fobor.runtime.bundle import BUNDLES
-from fobor.runtime.photos.pool import DecodePool
 from tests.helpers import run_python
-from tests.runtime.photos.files import saved
-from tests.serving import BUNDLE, PHOTOS, frames, with_threshold
+from tests.inputs.photos.files import saved
+from tests.stored import BUNDLE, PHOTOS, frames, with_threshold
 
 FRAMES = frames(30)
 
@@ -152,7 +152,7 @@ def test_a_frozen_app_never_starts_itself(detector, program, monkeypatch):
     expected = scores(detector, PHOTOS)
     for name, value in program.items():
         monkeypatch.setattr(sys, name, value, raising=False)
-    monkeypatch.setattr("fobor.runtime.photos.pool._Worker.start", lambda _: pytest.fail("a worker was started"))
+    monkeypatch.setattr("fobor.inputs.photos.pool._Worker.start", lambda _: pytest.fail("a worker was started"))
     assert [result.score for result in Detector.load(BUNDLE, device="cpu").predict(PHOTOS)] == expected
 
 

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 import fobor
-from fobor.runtime.bundle import BUNDLES, Bundle
-from fobor.runtime.photos.pool import DecodePool
-from fobor.toolkit.dataset import read_classes
+from fobor.bundle.bundle import BUNDLES, Bundle
+from fobor.inputs.datasets.dataset import read_classes
+from fobor.inputs.photos.pool import DecodePool
 from fobor.toolkit.shots import with_levels
 from tests.helpers import write_classes
-from tests.serving import BUNDLE, frames
+from tests.stored import BUNDLE, frames
 
 
 @pytest.mark.parametrize("deepen", [lambda grey: grey * 4095 // 255, lambda grey: 29_300 + grey])

@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fobor.inputs.datasets.naming import words_of
 from fobor.toolkit import text
-from fobor.toolkit.naming import words_of
 from fobor.toolkit.pretrained import choose_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 
 from fobor.errors import FoborError, check, choose
-from fobor.progress import log
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.openvino import OpenVinoEngine
 from fobor.runtime.engines.pytorch import PyTorchEngine
 from fobor.runtime.engines.tensorrt import TensorRtEngine
-from fobor.runtime.machine import NO_DRIVER, Gpu, cause_of, gpus
+from fobor.system.machine import NO_DRIVER, Gpu, cause_of, gpus
+from fobor.system.progress import log
 
 # `auto` takes the first that works.
 ENGINES: dict[str, type[Engine]] = {

@@ -8,9 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fobor.precisions import PRECISIONS
-from fobor.progress import log
-from fobor.runtime.bundle import (
+from fobor.bundle.bundle import (
     ENCODER_GRAPH,
     ENCODER_WEIGHTS,
     GRAPH,
@@ -20,9 +18,11 @@ from fobor.runtime.bundle import (
     TRT_ENGINE,
     Bundle,
 )
-from fobor.runtime.machine import Gpu, OutOfMemoryError, usable_cores
-from fobor.runtime.photos.pixels import Pixels
-from fobor.storage import digest
+from fobor.bundle.precisions import PRECISIONS
+from fobor.bundle.storage import digest
+from fobor.runtime.pixels import Pixels
+from fobor.system.machine import Gpu, OutOfMemoryError, usable_cores
+from fobor.system.progress import log
 
 Outputs = dict[str, np.ndarray]
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from fobor.bundle.bundle import INPUT
 from fobor.errors import FoborError, check
-from fobor.runtime.bundle import INPUT
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
-from fobor.runtime.machine import Gpu, OutOfMemoryError, gpu_extra, why_driver_lacks
-from fobor.runtime.photos.pixels import Pixels, device_of, on_host
+from fobor.runtime.pixels import Pixels, device_of, on_host
+from fobor.system.machine import Gpu, OutOfMemoryError, gpu_extra, why_driver_lacks
 
 CUDA = "CUDAExecutionProvider"
 MEMORY_MESSAGES = ("failed to allocate", "out of memory", "alloc_failed", "is smaller than requested")
@@ -91,7 +91,7 @@ class OnnxRuntimeEngine(Engine):
         return dict(zip(self.graph.outputs, values, strict=True))
 
     def _run_on_device(self, gpu: Gpu, photos: Sequence[Pixels]) -> list[np.ndarray]:
-        from fobor.runtime.cuda import Staging
+        from fobor.runtime.gpu.cuda import Staging
 
         staging = self._stagings.get()
         try:

@@ -12,8 +12,8 @@ import numpy as np
 
 from fobor.errors import FoborError
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
-from fobor.runtime.machine import Gpu, has_vnni
-from fobor.runtime.photos.pixels import Pixels, on_host
+from fobor.runtime.pixels import Pixels, on_host
+from fobor.system.machine import Gpu, has_vnni
 
 CONVERTER = "openvino.tools.ovc"
 

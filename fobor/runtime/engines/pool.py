@@ -9,16 +9,16 @@ from typing import TypeVar
 
 import numpy as np
 
+from fobor.bundle.bundle import SERVED, Bundle
 from fobor.errors import FoborError
-from fobor.progress import log
-from fobor.runtime.bundle import SERVED, Bundle
 from fobor.runtime.engines import Candidates
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
-from fobor.runtime.machine import cause_of
-from fobor.runtime.photos.loader import Loader
-from fobor.runtime.photos.pixels import DevicePhoto, Pixels, device_of, on_host
+from fobor.runtime.loader import Loader
+from fobor.runtime.pixels import DevicePhoto, Pixels, device_of, on_host
 from fobor.runtime.probe import Probe, disagreement
-from fobor.runtime.streams import batched, threaded_map
+from fobor.system.machine import cause_of
+from fobor.system.progress import log
+from fobor.system.streams import batched, threaded_map
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from fobor.precisions import PRECISIONS
+from fobor.bundle.precisions import PRECISIONS
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
-from fobor.runtime.machine import Gpu, limit_torch
-from fobor.runtime.photos.pixels import Pixels
+from fobor.runtime.pixels import Pixels
+from fobor.system.machine import Gpu, limit_torch
 
 
 class PyTorchEngine(Engine):

@@ -15,17 +15,17 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from fobor.bundle.bundle import ENCODER_WEIGHTS, HEAD_WEIGHTS
 from fobor.errors import FoborError
 from fobor.network.composed import load_network
-from fobor.progress import log
-from fobor.runtime.bundle import ENCODER_WEIGHTS, HEAD_WEIGHTS
 from fobor.runtime.engines.base import Graph, Outputs
-from fobor.runtime.machine import OutOfMemoryError
-from fobor.runtime.photos.pixels import Pixels, device_of, on_host
+from fobor.runtime.pixels import Pixels, device_of, on_host
 from fobor.runtime.probe import disagreement
+from fobor.system.machine import OutOfMemoryError
+from fobor.system.progress import log
 
 if TYPE_CHECKING:
-    from fobor.runtime.cuda import Staging
+    from fobor.runtime.gpu.cuda import Staging
 
 LANES = 2
 HOPPER = (9, 0)
@@ -105,7 +105,7 @@ class _Lane:
 
     def _collect(self, photos: Sequence[Pixels]) -> Tensor:
         """A view of the batch on the GPU, by the CUDA array interface."""
-        from fobor.runtime.cuda import Staging
+        from fobor.runtime.gpu.cuda import Staging
 
         self.staging = self.staging or Staging(self.stream.device.index, self.side)
         batch = self.staging.collect(photos)

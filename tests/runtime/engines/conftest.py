@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from fobor.runtime import engines, machine
+from fobor.runtime import engines
 from fobor.runtime.engines import onnxruntime
 from fobor.runtime.engines.tensorrt import build
 from fobor.runtime.engines.tensorrt.messages import messages
+from fobor.system import machine
 from tests.runtime.engines.standins.driver import CARD, HostDriver
 from tests.runtime.engines.standins.onnxruntime import OnnxRuntimeGpu
 
@@ -27,7 +28,7 @@ def cards(monkeypatch, tmp_path):
 
 @pytest.fixture
 def driver(cards, monkeypatch):
-    cuda = pytest.importorskip("fobor.runtime.cuda")
+    cuda = pytest.importorskip("fobor.runtime.gpu.cuda")
     monkeypatch.setattr(cuda, "driver", standin := HostDriver(cuda.driver))
     yield standin
     gc.collect()
@@ -57,7 +58,7 @@ def host_kernels(tmp_path_factory):
 @pytest.fixture
 def codec(driver, host_kernels, monkeypatch):
     """nvImageCodec's CPU back end, made to look like its GPU ones."""
-    from fobor.runtime.photos import gpu_decoder
+    from fobor.runtime.gpu import decoder as gpu_decoder
     from tests.runtime.engines.standins.codec import Codec
 
     standin, driver.kernels = Codec(driver), host_kernels

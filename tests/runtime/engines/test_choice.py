@@ -10,7 +10,7 @@ from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.pool import EnginePool
-from fobor.runtime.machine import gpus
+from fobor.system.machine import gpus
 from tests.helpers import photo, run_python
 from tests.runtime.engines.standins.driver import CARD
 

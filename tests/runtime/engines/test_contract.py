@@ -8,12 +8,12 @@ import torch
 
 import fobor
 from bench.photos import class_photo
+from fobor.bundle.bundle import EXPLAINED, SERVED
 from fobor.network.transformer import Block
-from fobor.runtime.bundle import EXPLAINED, SERVED
 from fobor.runtime.engines import ENGINES, open_engines, why_unavailable
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.torch_runner import HOPPER, CpuRunner
-from fobor.runtime.machine import OutOfMemoryError
+from fobor.system.machine import OutOfMemoryError
 
 # A share of the spread of known scores. In int8 a rounding difference can move a value by a whole step.
 TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "int8": 0.3}

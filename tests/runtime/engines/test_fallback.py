@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from fobor import FoborError
-from fobor.runtime.bundle import Bundle
+from fobor.bundle.bundle import Bundle
+from fobor.inputs.photos.pool import DecodePool
 from fobor.runtime.engines import ENGINES
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.pool import ServingPool
 from fobor.runtime.engines.tensorrt import TensorRtEngine
-from fobor.runtime.photos.loader import Loader
-from fobor.runtime.photos.pool import DecodePool
+from fobor.runtime.loader import Loader
 from tests.runtime.engines.samples import CPU_INT8, cpu_scores, noise
 
 

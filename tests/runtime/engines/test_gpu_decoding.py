@@ -13,21 +13,22 @@ import pytest
 from PIL import ExifTags, Image
 
 from bench.photos import class_photo
-from fobor.runtime.machine import gpus
-from fobor.runtime.photos.loader import Loader
-from fobor.runtime.photos.pixels import DevicePhoto
-from fobor.runtime.photos.plain import END_OF_IMAGE, PlainJpeg, load_unless_plain
-from fobor.runtime.photos.pool import DecodePool
-from fobor.runtime.photos.preprocessing import Preprocessing
-from fobor.runtime.photos.worker import attempt
-from fobor.runtime.streams import batched, threaded_map
+from fobor.inputs.photos.plain import END_OF_IMAGE, PlainJpeg, load_unless_plain
+from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.preprocessing import Preprocessing
+from fobor.inputs.photos.worker import attempt
+from fobor.runtime.loader import Loader
+from fobor.runtime.pixels import DevicePhoto
+from fobor.system.machine import gpus
+from fobor.system.streams import batched, threaded_map
 from tests.helpers import shared
 from tests.runtime.engines.standins.driver import CARD
 
 pytest.importorskip("cuda.bindings")
-from fobor.runtime.cuda import Staging
-from fobor.runtime.photos import gpu_decoder, gpu_resize
-from fobor.runtime.photos.gpu_probe import swapped_profile
+from fobor.runtime.gpu import decoder as gpu_decoder
+from fobor.runtime.gpu import resize as gpu_resize
+from fobor.runtime.gpu.cuda import Staging
+from fobor.runtime.gpu.decoder_check import swapped_profile
 
 
 def jpeg(size=(500, 375), mode="RGB", form="JPEG", turn=None, **options):

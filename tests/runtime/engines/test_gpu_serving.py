@@ -12,7 +12,7 @@ from bench.photos import class_photo
 from fobor.runtime.engines import torch_runner, why_unavailable
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.tensorrt import TensorRtEngine
-from fobor.runtime.photos.pixels import DevicePhoto, device_of
+from fobor.runtime.pixels import DevicePhoto, device_of
 from tests.helpers import run_python
 from tests.runtime.engines.samples import CPU_INT8
 from tests.runtime.engines.standins.driver import CARD
@@ -142,7 +142,7 @@ def test_pytorch_captures_without_tf32_and_leaves_the_programs_setting():
 
 def test_the_gpu_path_imports_no_torch(driver):
     ran = run_python(
-        "import sys, fobor.runtime.photos.gpu_probe, fobor.runtime.engines.tensorrt.loading\n"
+        "import sys, fobor.runtime.gpu.decoder_check, fobor.runtime.engines.tensorrt.loading\n"
         "print('torch' in sys.modules, 'triton' in sys.modules)"
     )
     assert ran.stdout == "False False\n", ran.stderr

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fobor import FoborError, cache
+from fobor import FoborError
 from fobor.runtime.engines import open_engines, why_unavailable
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.tensorrt import TensorRtEngine, build
+from fobor.system import cache
 from tests.runtime.engines.samples import cpu_scores, noise
 from tests.runtime.engines.standins.driver import CARD
 

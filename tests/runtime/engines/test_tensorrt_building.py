@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fobor import FoborError
-from fobor.runtime.bundle import INPUT, Bundle
+from fobor.bundle.bundle import INPUT, Bundle
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.engines.tensorrt import build
 from fobor.runtime.engines.tensorrt.messages import create, messages

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.engines.tensorrt import build
-from fobor.runtime.machine import Gpu
-from fobor.runtime.photos.pixels import Pixels
+from fobor.runtime.pixels import Pixels
+from fobor.system.machine import Gpu
 
 
 class TensorRtEngine(Engine):
@@ -31,9 +31,9 @@ class TensorRtEngine(Engine):
         return None
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
-        from fobor.runtime.cuda import Context
         from fobor.runtime.engines.tensorrt.execution import LANES, Execution
         from fobor.runtime.engines.tensorrt.loading import StageLoader
+        from fobor.runtime.gpu.cuda import Context
 
         assert gpu
         super().__init__(graph, gpu, options)

@@ -7,14 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fobor import cache
+from fobor.bundle.bundle import INPUT
+from fobor.bundle.storage import digest, file_digest, replacing
 from fobor.errors import FoborError, check
-from fobor.progress import log
-from fobor.runtime.bundle import INPUT
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.engines.tensorrt.messages import create, logger, messages
-from fobor.runtime.machine import Gpu, OutOfMemoryError, gpus, why_driver_lacks
-from fobor.storage import digest, file_digest, replacing
+from fobor.system import cache
+from fobor.system.machine import Gpu, OutOfMemoryError, gpus, why_driver_lacks
+from fobor.system.progress import log
 
 MODULES = ("tensorrt", "tensorrt_rtx")
 NOT_INSTALLED = 'TensorRT is not installed. Run: pip install ".[trt]", or ".[trt-rtx]" for an RTX card'

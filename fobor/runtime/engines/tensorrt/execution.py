@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from queue import LifoQueue
 from typing import Any
 
-from fobor.runtime.bundle import INPUT
-from fobor.runtime.cuda import Buffer, Context, Memory, Stream
+from fobor.bundle.bundle import INPUT
 from fobor.runtime.engines.base import Outputs
 from fobor.runtime.engines.tensorrt.messages import messages
 from fobor.runtime.engines.tensorrt.stage import Stage
-from fobor.runtime.photos.pixels import Pixels
+from fobor.runtime.gpu.cuda import Buffer, Context, Memory, Stream
+from fobor.runtime.pixels import Pixels
 
 LANES = 2
 # Up to this batch size, launching the kernels costs more than running them, so they are replayed as a CUDA graph.

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from fobor import cache
-from fobor.progress import log
-from fobor.runtime.cuda import Context
+from fobor.bundle.storage import digest
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.tensorrt import build
 from fobor.runtime.engines.tensorrt.execution import bytes_needed
 from fobor.runtime.engines.tensorrt.messages import create, messages
 from fobor.runtime.engines.tensorrt.stage import Stage
-from fobor.runtime.machine import Gpu, OutOfMemoryError
-from fobor.storage import digest
+from fobor.runtime.gpu.cuda import Context
+from fobor.system import cache
+from fobor.system.machine import Gpu, OutOfMemoryError
+from fobor.system.progress import log
 
 # An engine may take this share of the free memory. The rest is for the next engine, CUDA graphs and the decoder.
 MEMORY_SHARE = 0.75

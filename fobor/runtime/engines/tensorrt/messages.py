@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from fobor.errors import FoborError
-from fobor.progress import log
-from fobor.runtime.machine import OutOfMemoryError
+from fobor.system.machine import OutOfMemoryError
+from fobor.system.progress import log
 
 # After these warnings TensorRT goes on, and builds an engine that computes something other than the graph.
 CHANGES_ARITHMETIC = re.compile(r"defaulting to int8|range of float was clamped|would overflow in fp16", re.IGNORECASE)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fobor.bundle.storage import replacing
 from fobor.errors import check
-from fobor.runtime.cuda import Context, Memory
 from fobor.runtime.engines.tensorrt.build import is_rtx
 from fobor.runtime.engines.tensorrt.messages import messages
-from fobor.storage import replacing
+from fobor.runtime.gpu.cuda import Context, Memory
 
 
 class Row(NamedTuple):

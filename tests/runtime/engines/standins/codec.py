@@ -8,8 +8,8 @@ import weakref
 import numpy as np
 import pytest
 
-from fobor.runtime.photos.gpu_decoder import import_nvimgcodec
-from fobor.runtime.photos.gpu_resize import SOURCE
+from fobor.runtime.gpu.decoder import import_nvimgcodec
+from fobor.runtime.gpu.resize import SOURCE
 
 CPU_ONLY_DEVICE = -99999  # NVIMGCODEC_DEVICE_CPU_ONLY, in nvimgcodec.h
 CUDA_ON_A_CPU = """

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fobor.runtime.machine import Gpu
+from fobor.system.machine import Gpu
 
 CARD = Gpu(0, "a stand-in", "8.9", 24 * 2**30, 13)
 ALIGNMENT = 256

@@ -1,0 +1,1 @@
+"""The stored detector: its files, revisions, locks and migrations."""

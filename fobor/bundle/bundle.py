@@ -1,0 +1,160 @@
+"""A bundle: the graph, its weights, its preprocessing and its threshold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from safetensors.numpy import load_file
+
+from fobor.bundle.precisions import PRECISIONS
+from fobor.bundle.storage import PathLike, Store, digest
+from fobor.calib.calibration import Calibration
+from fobor.calib.support import Support
+from fobor.errors import check
+from fobor.head.forward import Head
+from fobor.head.spec import HeadSpec
+from fobor.inputs.photos.preprocessing import Preprocessing
+
+GRAPH = "graph.onnx"
+ENCODER_GRAPH = "encoder.onnx"
+HEAD_GRAPH = "head.onnx"
+SUPPORT = "support.safetensors"
+ENCODER_WEIGHTS = "encoder.safetensors"
+HEAD_WEIGHTS = "head.safetensors"
+PROBE = "probe.safetensors"
+TRT_ENGINE = "graph.engine"
+
+INPUT = "pixels"
+SERVED = ("score", "probabilities")
+EXPLAINED = ("terms", "patch_map")
+# Of a bundle that inspects each patch.
+UNFAMILIAR = "unfamiliar"
+
+# Format 1 stored none of the constants that its scores depend on. These were their values.
+FORMAT_1_CONSTANTS = {
+    "best_patches": 10,
+    "kernel_sharpness": 3.0,
+    "least_distance": 1e-4,
+    "r_mcm_top": 10,
+    "neglabel_sharpness": 100.0,
+}
+FORMAT_1_MERGE_SHARPNESS = 400
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`encoder` and `head` describe what the graph was made from.
+
+    `model` names the model, and `origin` all that the support set's features depend on. `changes` are the commands
+    that have changed the bundle since its export, in order. `light` is each class's usual range of light.
+    """
+
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    backbone: str
+    method: str
+    score: str
+    terms: tuple[str, ...]
+    target: Literal["cpu", "gpu"]
+    precision: str
+    views: int
+    encoder: dict[str, Any]
+    head: dict[str, Any]
+    calibration: Calibration
+    probe_tolerance: float
+    engine_built_for: str | None = None
+    model: str = ""
+    origin: str = ""
+    changes: tuple[str, ...] = ()
+    keep_suspects: bool = False
+    light: tuple[tuple[float, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        check(bool(self.classes) and self.views >= 1, "it has no class or no view")
+        check(
+            not self.light or [*map(len, self.light)] == [6] * len(self.classes), "its light does not fit its classes"
+        )
+        check(self.precision in PRECISIONS, f'its precision is "{self.precision}"')
+
+
+BUNDLES = Store("bundle", Manifest)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    files: dict[str, str]
+
+    @classmethod
+    def open(cls, path: PathLike) -> Bundle:
+        """Refuses a bundle that is damaged, or whose graph could reach outside it."""
+        folder = Path(path)
+        manifest, files = BUNDLES.read(folder)
+        for name in (GRAPH, ENCODER_WEIGHTS, HEAD_WEIGHTS, PROBE, *([HEAD_GRAPH] if ENCODER_GRAPH in files else [])):
+            if name not in files:
+                raise BUNDLES.damaged(folder, f"{name} is missing")
+        for name in {GRAPH, ENCODER_GRAPH, HEAD_GRAPH} & set(files):
+            for fault in _graph_faults(folder / name):
+                raise BUNDLES.damaged(folder, fault)
+        return cls(folder.absolute(), _upgraded(manifest), files)
+
+    @property
+    def has_support(self) -> bool:
+        """Format 1 has no support set, and nor has a bundle with one of the papers' scores."""
+        return {SUPPORT, ENCODER_GRAPH} <= set(self.files)
+
+    @property
+    def inspects(self) -> bool:
+        return "local" in self.manifest.terms
+
+    def support(self) -> Support:
+        return Support.load(self.folder / SUPPORT)
+
+    def head(self) -> Head:
+        return Head(msgspec.convert(self.manifest.head, HeadSpec), load_file(self.folder / HEAD_WEIGHTS))
+
+    @property
+    def graph_id(self) -> str:
+        """Names what is computed, whatever the threshold."""
+        return digest([self.files[name] for name in (GRAPH, ENCODER_WEIGHTS, HEAD_WEIGHTS)])
+
+    @property
+    def size(self) -> int:
+        return sum((self.folder / name).stat().st_size for name in self.files)
+
+
+def _upgraded(manifest: Manifest) -> Manifest:
+    """A manifest of any format, as the present one has it."""
+    if "constants" in manifest.head:
+        return manifest
+    encoder, options = manifest.encoder, manifest.encoder.get("options")
+    if isinstance(options, dict) and options.get("merges"):
+        encoder = encoder | {"options": options | {"merge_sharpness": FORMAT_1_MERGE_SHARPNESS}}
+    return replace(manifest, encoder=encoder, head=manifest.head | {"constants": FORMAT_1_CONSTANTS})
+
+
+def _graph_faults(path: Path) -> Iterator[str]:
+    """Vendor operators can load files and code, and a tensor can name any file as its data."""
+    import onnx
+    from google.protobuf.message import DecodeError, Message
+
+    try:
+        waiting: list[Message] = [onnx.load(path, format="protobuf", load_external_data=False)]
+    except DecodeError:
+        yield f"{path.name} is not ONNX"
+        return
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, onnx.NodeProto) and (part.domain or not onnx.defs.has(part.op_type)):
+            yield f"its graph uses the operator {part.domain}:{part.op_type}, which is not standard ONNX"
+        if isinstance(part, onnx.TensorProto):
+            for entry in part.external_data:
+                if entry.key == "location" and entry.value not in (ENCODER_WEIGHTS, HEAD_WEIGHTS):
+                    yield f"its graph reads {entry.value}, which is not one of its weight files"
+        elif not isinstance(part, onnx.ValueInfoProto):
+            for descriptor, value in part.ListFields():
+                if descriptor.message_type:
+                    waiting.extend([value] if isinstance(value, Message) else value)

@@ -1,0 +1,58 @@
+"""Writing a changed bundle whole, with the state before the change kept inside it for `fobor undo`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fobor.bundle.bundle import BUNDLES, Bundle, Manifest
+from fobor.bundle.storage import PathLike, file_digest
+from fobor.bundle.swapping import link_or_copy
+from fobor.errors import check
+
+# The earlier manifest is "previous.json", and each file that the change replaced is "previous.NAME".
+PREVIOUS = "previous."
+RECORD = f"{PREVIOUS}json"
+
+
+@dataclass(frozen=True)
+class _Record:
+    manifest: Manifest
+    files: list[str]
+
+
+def revise(bundle: Bundle, manifest: Manifest, write: Callable[[Path], None], output: Path | None = None) -> Bundle:
+    """The bundle with a new manifest, and with the files that `write` puts in a folder in place of its own.
+
+    It replaces the bundle, unless there is an `output`. The caller holds the bundle's lock.
+    """
+    target, own = output or bundle.folder, [name for name in bundle.files if not name.startswith(PREVIOUS)]
+    with BUNDLES.staging(target, keep_others=output is None) as folder:
+        write(folder)
+        for name in own:
+            if not (folder / name).exists():
+                link_or_copy(bundle.folder / name, folder / name)
+            elif file_digest(folder / name) != bundle.files[name]:
+                link_or_copy(bundle.folder / name, folder / f"{PREVIOUS}{name}")
+        (folder / RECORD).write_bytes(msgspec.json.encode(_Record(bundle.manifest, own)))
+        BUNDLES.seal(folder, manifest)
+    return Bundle.open(target)
+
+
+def undo(bundle: PathLike) -> Bundle:
+    """Put a bundle back as it was before its last teach or calibrate. Undoing again brings that change back."""
+    with BUNDLES.locked(Path(bundle)):
+        opened = Bundle.open(bundle)
+        check(RECORD in opened.files, f"{bundle} has not been changed since its export, so there is nothing to undo.")
+        try:
+            record = msgspec.json.decode((opened.folder / RECORD).read_bytes(), type=_Record)
+        except msgspec.DecodeError as error:
+            raise BUNDLES.damaged(opened.folder, f"{RECORD} is not valid ({error})") from None
+
+        def restore(folder: Path) -> None:
+            for name in record.files:
+                if f"{PREVIOUS}{name}" in opened.files:
+                    link_or_copy(opened.folder / f"{PREVIOUS}{name}", folder / name)
+
+        return revise(opened, record.manifest, restore)

@@ -1,0 +1,1 @@
+"""Files, folders, data sets, video and cameras, turned into pixels with their origin."""

@@ -1,0 +1,193 @@
+"""The user's training photos: which classes, which files, and what the classes are called."""
+
+import csv
+import os
+import random
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from fobor.bundle.storage import PathLike
+from fobor.errors import FoborError, check
+from fobor.inputs.datasets.layouts import Classes, Layout, NoClassesError, find_layout, find_splits, unwrapped
+from fobor.inputs.datasets.naming import is_unknown, same_name, words_of
+from fobor.inputs.photos.walk import Walk, is_photo_name, read_lines
+from fobor.system.progress import log
+
+COLUMN_MARKS = (",", ";", "|")
+MAX_CLASSES = 25_000
+CLASSES_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A photo's file. `name` is its path within its split; `label` is -1 where the class is not known."""
+
+    path: str
+    name: str
+    label: int
+    val: bool = False
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`photos` are known ones. `unknown` are examples of unknowns, from a folder or a label of that name."""
+
+    root: Path
+    classes: tuple[str, ...]
+    photos: list[Listed]
+    unknown: list[Listed] = field(default_factory=list)
+
+
+def read_classes(data: PathLike, val: PathLike | None, shots: int | None, seed: int) -> Dataset:
+    """The classes of a data set in any layout that `find_layout` knows. `shots` samples that many photos a class."""
+    layout = find_layout(Path(data))
+    root, classes = layout.root, tuple(sorted(name for name in layout.train if not is_unknown(name)))
+    check(bool(classes), f'{root} holds only photos called "unknown". Add those of the classes to know.')
+    check(len(classes) <= MAX_CLASSES, f"{root} has {len(classes)} classes, and the limit is {MAX_CLASSES}.")
+    photos = []
+    for label, name in enumerate(classes):
+        photos += _sample(_list(root, layout.train[name], label, required=True), shots, seed)
+    loose = [path for path in root.glob("[!.]*") if is_photo_name(path.name)]
+    if loose and layout.train[classes[0]][0].is_dir():
+        log.info("Left out %d photos that lie in %s itself, outside the class folders.", len(loose), root)
+    unknown = [photo for name, paths in layout.train.items() if is_unknown(name) for photo in _list(root, paths, -1)]
+
+    labels = {same_name(name): label for label, name in enumerate(classes)}
+    val_root, held_out = _validation(layout, Path(val) if val else None, labels)
+    for name, paths in held_out.items():
+        listed = _list(val_root, paths, labels.get(same_name(name), -1), val=True)
+        check(
+            not listed or is_unknown(name) or same_name(name) in labels,
+            f'"{name}" in {val_root} is not one of the training classes. Put examples of unknowns under "unknown".',
+        )
+        (unknown if is_unknown(name) else photos).extend(listed)
+    check(
+        not val or any(photo.val for photo in photos), f"{val} has no photo of these classes. Lay it out as {root} is."
+    )
+    dataset = Dataset(root, classes, photos, unknown)
+    log.info("%s", _describe(dataset, val_root))
+    return dataset
+
+
+def _validation(layout: Layout, asked: Path | None, labels: dict[str, int]) -> tuple[Path, Classes]:
+    if source := asked or layout.val_source:
+        try:
+            found = find_layout(source, labels)
+            return found.root, found.train
+        except NoClassesError:
+            if asked:
+                raise
+            log.warning("Left out %s: its photos have no classes.", source)
+    return layout.root, layout.val
+
+
+def _describe(dataset: Dataset, val_root: Path) -> str:
+    counts, classes = Counter(photo.label for photo in dataset.photos if not photo.val), dataset.classes
+    shown = [f"{name} ({counts[label]})" for label, name in enumerate(classes[:CLASSES_SHOWN])]
+    more = [f"and {len(classes) - CLASSES_SHOWN} more"] * (len(classes) > CLASSES_SHOWN)
+    lines = [f"Classes in {dataset.root}, with their photos: {', '.join(shown + more)}."]
+    if held_out := len(dataset.photos) - counts.total():
+        lines.append(f"{held_out} validation photos in {val_root} are for the threshold.")
+    if dataset.unknown:
+        lines.append(f"{len(dataset.unknown)} photos are examples of unknowns.")
+    return " ".join(lines)
+
+
+def read_unlabelled(data: PathLike, val: PathLike | None, shots: int | None, seed: int) -> Dataset:
+    """Known photos for a classifier, in any layout. `shots` samples that many from each folder."""
+    root, found_val = find_splits(unwrapped(Path(data))) or (Path(data), None)
+    val_root = Path(val) if val else found_val
+    if root != Path(data):
+        log.info("%s holds splits: training on %s.", data, root)
+    by_folder: dict[str, list[Listed]] = {}
+    unknown = []
+    for photo in _list(root, [root], -1, required=True) + (
+        _list(val_root, [val_root], -1, True, bool(val)) if val_root else []
+    ):
+        if any(map(is_unknown, Path(photo.name).parent.parts)):
+            unknown.append(photo)
+        else:
+            by_folder.setdefault(os.path.dirname(photo.path), []).append(photo)
+    photos = [
+        photo for listed in by_folder.values() for photo in _sample(listed, None if listed[0].val else shots, seed)
+    ]
+    check(any(not photo.val for photo in photos), f'{root} holds only photos called "unknown". Add known ones.')
+    return Dataset(root, (), photos, unknown)
+
+
+def _list(root: Path, paths: list[Path], label: int, val: bool = False, required: bool = False) -> list[Listed]:
+    walk = Walk(paths)
+    photos = [Listed(path, os.path.relpath(path, root), label, val) for path in walk]
+    if required and not photos:
+        raise no_photo(paths[0], walk.describe_skipped() or "it is empty")
+    if walk.skipped:
+        log.info("Skipped in %s, as not photos: %s.", paths[0], walk.describe_skipped())
+    return photos
+
+
+def no_photo(folder: Path, detail: str) -> FoborError:
+    remedy = f"files to {folder}, or remove the folder" if folder.is_dir() else "files of it, or remove the class"
+    return FoborError(
+        f'class "{folder.name}" has no readable photo ({detail}). Add JPEG, PNG, WebP, TIFF or HEIC {remedy}.'
+    )
+
+
+def _sample(photos: list[Listed], shots: int | None, seed: int) -> list[Listed]:
+    if shots is None or len(photos) <= shots:
+        return photos
+    return [photos[index] for index in sorted(random.Random(seed).sample(range(len(photos)), shots))]
+
+
+def read_words(classes: tuple[str, ...], path: PathLike | None) -> tuple[str, ...]:
+    """The words for each class: from its folder's name, unless the file at `path` gives them."""
+    given = _given_words(classes, path) if path else {}
+    return tuple(words_of(given.get(same_name(name), name)) for name in classes)
+
+
+def _given_words(classes: tuple[str, ...], path: PathLike) -> dict[str, str]:
+    folders = [same_name(name) for name in classes]
+    lines = [same_name(line) for line in read_lines(path) if not line.startswith("#") and line.strip(",;\t ")]
+    if Path(path).suffix.lower() == ".json":
+        try:
+            lines = [
+                f"{key}\t{value}" for key, value in msgspec.json.decode("".join(lines), type=dict[str, str]).items()
+            ]
+        except msgspec.DecodeError as error:
+            raise FoborError(f'{path} must be like {{"folder": "words"}} ({error}).') from None
+    # The longest name first, so that "pear 2" is not read as "pear" with the words "2".
+    names = "|".join(re.escape(name) for name in sorted(folders, key=len, reverse=True))
+    row = re.compile(rf"""(["']?)({names})\1(?: *([,;:=|\t])|\s+|$)(.*)""", re.IGNORECASE)
+    spelled = {name.lower(): name for name in folders}
+    given: dict[str, str] = {}
+    strays = []
+    for line in lines:
+        if not (match := row.fullmatch(line)):
+            strays.append(line)
+            continue
+        name = match[2] if match[2] in folders else spelled[match[2].lower()]
+        # A spreadsheet may have further columns.
+        cells = next(
+            csv.reader([match[4]], delimiter=match[3] if match[3] in COLUMN_MARKS else "\t", skipinitialspace=True)
+        )
+        words = next((cell.strip("' ") for cell in cells if cell.strip()), name)
+        check(given.setdefault(name, words) == words, f'{path} gives "{name}" two names. Keep one line for it.')
+    if not given and len(lines) == len(folders) and not any(re.search(r"[,;:=\t]", line) for line in lines):
+        by_number = sorted(folders, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name).lower())
+        check(
+            by_number == folders,
+            f'the order of {path} is ambiguous for these folders. Write each line as "folder,words".',
+        )
+        return dict(zip(folders, lines, strict=True))
+    unnamed = [name for name in folders if name not in given]
+    strays = [line for line in strays if line != lines[0] or not given]  # the first line may be a header
+    if unnamed and (strays or not given):
+        raise FoborError(
+            f'{path} has no line for the folder "{unnamed[0]}"'
+            + (f', and "{strays[0]}" names no folder' if strays else "")
+            + '. Write each line as "folder,words".'
+        )
+    return given

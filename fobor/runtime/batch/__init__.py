@@ -1,1 +1,0 @@
-"""serve-batch: folders to rows, with resuming, sorting and watching."""

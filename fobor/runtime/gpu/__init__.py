@@ -1,0 +1,1 @@
+"""CUDA memory and streams, and decoding JPEGs on the GPU."""

@@ -1,1 +1,0 @@
-"""The one photo loader, for training, calibration and serving."""

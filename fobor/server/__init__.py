@@ -1,1 +1,0 @@
-"""`fobor serve`: a bundle behind an HTTP endpoint. It needs the server extra."""

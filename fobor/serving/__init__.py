@@ -1,0 +1,1 @@
+"""From sources of photos, through the detector, to sinks for its results."""
