@@ -9,13 +9,14 @@ import msgspec
 from safetensors.numpy import load_file
 
 from fobor.bundle.precisions import PRECISIONS
-from fobor.bundle.storage import PathLike, Store, digest
+from fobor.bundle.storage import Store
 from fobor.calib.calibration import Calibration
 from fobor.calib.support import Support
 from fobor.errors import check
 from fobor.head.forward import Head
 from fobor.head.spec import HeadSpec
 from fobor.inputs.photos.preprocessing import Preprocessing
+from fobor.system.files import PathLike, digest
 
 GRAPH = "graph.onnx"
 ENCODER_GRAPH = "encoder.onnx"

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 
 from fobor.bundle.bundle import BUNDLES, Bundle, Manifest
-from fobor.bundle.storage import PathLike, file_digest
 from fobor.bundle.swapping import link_or_copy
 from fobor.errors import check
+from fobor.system.files import PathLike, file_digest
 
 # The earlier manifest is "previous.json", and each file that the change replaced is "previous.NAME".
 PREVIOUS = "previous."

@@ -1,34 +1,28 @@
 """Models and bundles on disk: folders that appear whole, with a format version and a checksum for every file."""
 
-import errno
-import hashlib
 import logging
 import os
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from fobor.bundle.swapping import INSIDE, Swap
-from fobor.errors import DiskFullError, FoborError, check
+from fobor.errors import FoborError, check
+from fobor.system.files import LITTER, MAX_TEXT_BYTES, digest, file_digest, naming_full_disk, replacing
+from fobor.system.files import PathLike as PathLike
+from fobor.system.files import as_paths as as_paths
+from fobor.system.files import check_own_file as check_own_file
 from fobor.system.locking import exclusive
 from fobor.system.signals import unwinding
 
 log = logging.getLogger(__name__)
 
-type PathLike = str | os.PathLike[str]
-T = TypeVar("T")
-
-FORMAT = 2
-MAX_TEXT_BYTES = 256 * 2**20
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+FORMAT = 3
 MAKERS = {"model": "fobor train", "bundle": "fobor export"}
-# What file managers leave in any folder that has been looked at.
-LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini")
 # A manifest's fields that keep another name on disk, where other programs read them.
 STORED_NAMES = {"preprocessing": "framing"}
 
@@ -39,58 +33,6 @@ class _Envelope:
     checksum: str = ""
     files: dict[str, str] | None = None
     content: Any = None
-
-
-def as_paths(paths: PathLike | Iterable[PathLike]) -> list[str]:
-    """One path or many, as a list."""
-    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
-
-
-def digest(*values: Any) -> str:
-    """SHA-256 of values that JSON can hold."""
-    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    checksum = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum.update(block)
-    return checksum.hexdigest()
-
-
-def check_own_file(path: Path, mark: bytes) -> None:
-    """Refuse to overwrite a file that does not carry fobor's `mark` near its start."""
-    if path.exists():
-        with path.open("rb") as file:
-            check(mark in file.read(1024), f"{path} exists, and fobor did not write it. Choose another name.")
-
-
-@contextmanager
-def naming_full_disk(path: Path) -> Iterator[None]:
-    """A failed write does not say which file it was for, and native libraries give its cause only as text."""
-    try:
-        yield
-    except FoborError:
-        raise
-    except Exception as error:
-        codes = [code for code in NO_ROOM if code == getattr(error, "errno", None) or os.strerror(code) in str(error)]
-        if not codes:
-            raise
-        raise DiskFullError(
-            f"{path} can't be written ({os.strerror(codes[0])}). Free some space, and try again."
-        ) from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete."""
-    with naming_full_disk(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".fobor-") as scratch:
-        with (Path(scratch) / "new").open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
 
 
 def _renamed(content: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ import numpy as np
 
 import fobor
 from fobor.bundle.bundle import BUNDLES, SERVED, UNFAMILIAR, Bundle
-from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.pool import DecodePool
@@ -24,6 +23,7 @@ from fobor.runtime.engines.base import Engine, EngineOptions, Outputs
 from fobor.runtime.loader import Loader
 from fobor.runtime.results import DecisionRule, Result
 from fobor.runtime.runner import EngineChoice, ReplacedError, Runner
+from fobor.system.files import PathLike
 from fobor.system.progress import log
 from fobor.system.streams import as_they_come, batched, in_order
 

@@ -63,7 +63,7 @@ def edit(path, old, new):
         (lambda folder: (folder / "encoder.safetensors").write_bytes(b"cut"), "encoder.safetensors is cut short"),
         (lambda folder: (folder / "graph.onnx").unlink(), "graph.onnx is missing"),
         (lambda folder: edit(folder / "bundle.json", b"bolts", b"belts"), "bundle.json has been edited"),
-        (lambda folder: edit(folder / "bundle.json", b'"format": 2', b'"format": 3'), "format 3.*Upgrade fobor"),
+        (lambda folder: edit(folder / "bundle.json", b'"format": 3', b'"format": 4'), "format 4.*Upgrade fobor"),
         (lambda folder: (folder / "bundle.json").write_text("{"), "bundle.json can't be read"),
         (shutil.rmtree, "there is no bundle at"),
     ],

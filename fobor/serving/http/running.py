@@ -7,9 +7,9 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
-from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check, require
 from fobor.runtime.detector import Detector
+from fobor.system.files import PathLike
 from fobor.system.progress import log
 from fobor.system.signals import handling
 

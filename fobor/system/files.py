@@ -1,0 +1,70 @@
+"""Paths, checksums, and writing a file so that it appears whole or not at all."""
+
+import errno
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from fobor.errors import DiskFullError, FoborError, check
+
+type PathLike = str | os.PathLike[str]
+
+MAX_TEXT_BYTES = 256 * 2**20
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# What file managers leave in any folder that has been looked at.
+LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini")
+
+
+def as_paths(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    """One path or many, as a list."""
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def digest(*values: Any) -> str:
+    """SHA-256 of values that JSON can hold."""
+    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_own_file(path: Path, mark: bytes) -> None:
+    """Refuse to overwrite a file that does not carry fobor's `mark` near its start."""
+    if path.exists():
+        with path.open("rb") as file:
+            check(mark in file.read(1024), f"{path} exists, and fobor did not write it. Choose another name.")
+
+
+@contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """A failed write does not say which file it was for, and native libraries give its cause only as text."""
+    try:
+        yield
+    except FoborError:
+        raise
+    except Exception as error:
+        codes = [code for code in NO_ROOM if code == getattr(error, "errno", None) or os.strerror(code) in str(error)]
+        if not codes:
+            raise
+        raise DiskFullError(
+            f"{path} can't be written ({os.strerror(codes[0])}). Free some space, and try again."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete."""
+    with naming_full_disk(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".fobor-") as scratch:
+        with (Path(scratch) / "new").open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
