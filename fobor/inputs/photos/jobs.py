@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from fobor.inputs.photos.decode import Source
-from fobor.inputs.photos.preprocessing import FILTERS, Preprocessing
+from fobor.inputs.photos.preprocessing import FILTERS, Preprocessing, resized
 
 ASPECT_LIMIT = 4 / 3
 
@@ -52,6 +52,6 @@ def random_crop(preprocessing: Preprocessing, smallest: float, seed: str, source
     x, y = draw.uniform(0, image.width - width), draw.uniform(0, image.height - height)
     box = (x, y, min(x + width, image.width), min(y + height, image.height))
     pixels = np.asarray(
-        image.resize((preprocessing.size, preprocessing.size), FILTERS[preprocessing.interpolation], box)
+        resized(image, (preprocessing.size, preprocessing.size), FILTERS[preprocessing.interpolation], box)
     )
     return pixels[:, ::-1].copy() if draw.random() < 0.5 else pixels

@@ -13,6 +13,33 @@ from fobor.inputs.photos.depth import SIXTEEN_BITS, Levels
 FRAMES = ("crop", "whole")
 FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 WHOLE_FRAME = (0.0, 0.0, 1.0, 1.0)
+# A picture that is this many times as tall as it is wide is shortened first, since widening it could fill the memory.
+TALL_STRIP = 100
+# How many pixels of the result a filter reaches to each side. Lanczos reaches furthest.
+WIDEST_FILTER = 3
+
+
+def resized(
+    image: Image.Image,
+    size: tuple[int, int],
+    resampling: Image.Resampling,
+    box: tuple[float, float, float, float] | None = None,
+) -> Image.Image:
+    """Resize the part of `image` in `box`: first its width and then its height, as resize.cu and Pillow 12 do.
+
+    Each pass rounds to 8 bits, so the order changes the pixels, and with them the key that a bundle knows a photo by.
+    Pillow 13 chooses the order by the picture's shape unless it is given one pass at a time.
+    """
+    (left, top, right, bottom), (width, height) = box or (0, 0, *image.size), size
+    if image.height > TALL_STRIP * image.width and height < image.height:
+        image = image.resize((image.width, height), resampling, (0, top, image.width, bottom))
+        return image.resize(size, resampling, (left, 0, right, height))
+    # The first pass skips the rows that the second will not read. They come back blank, so the box keeps its place.
+    reach = WIDEST_FILTER * math.ceil((bottom - top) / height)
+    first, end = max(0, int(top) - reach), min(image.height, math.ceil(bottom) + reach)
+    rows = image if end - first == image.height else image.crop((0, first, image.width, end))
+    narrow = rows.resize((width, rows.height), resampling, (left, 0, right, rows.height))
+    return narrow.crop((0, -first, width, image.height - first)).resize(size, resampling, (0, top, width, bottom))
 
 
 @dataclass(frozen=True)
@@ -79,7 +106,7 @@ class Preprocessing:
         (x0, x1), (y0, y1) = [(max(0, at), min(edge, at + self.side)) for at, edge in zip(starts, scaled, strict=True)]
         (width, height), (across, down) = image.size, scaled
         box = (x0 * width / across, y0 * height / down, x1 * width / across, y1 * height / down)
-        pixels = np.asarray(image.resize((x1 - x0, y1 - y0), FILTERS[self.interpolation], box))
+        pixels = np.asarray(resized(image, (x1 - x0, y1 - y0), FILTERS[self.interpolation], box))
         if not self.margin:
             return pixels
         left, top = starts
