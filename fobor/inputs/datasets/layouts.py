@@ -12,7 +12,6 @@ from fobor.inputs.datasets import naming
 from fobor.inputs.datasets.naming import beside_split, class_name, is_unknown, plain_split, same_name, split_of
 from fobor.inputs.datasets.tables import SUFFIXES, PhotoIndex, Table
 from fobor.inputs.photos.walk import SORTED_MARK, Walk, is_passed_over, is_photo_name
-from fobor.serving.sorting import FOLDERS
 from fobor.system.progress import log
 
 # A wrapper may hold a cover picture or two. A folder with more photos of its own is a class.
@@ -75,8 +74,12 @@ def find_layout(root: Path, expected: Collection[str] = ()) -> Layout:
 
 def _sorted_layout(root: Path) -> Layout:
     """What serve-batch has sorted and a person has put right, who may make a class's folder beside `known` too."""
-    known, layout = root / FOLDERS["known"], Layout(root, {})
-    beside = [folder for folder in subfolders(root) if folder.name not in FOLDERS.values() or is_unknown(folder.name)]
+    known, layout = root / naming.VERDICT_FOLDERS["known"], Layout(root, {})
+    beside = [
+        folder
+        for folder in subfolders(root)
+        if folder.name not in naming.VERDICT_FOLDERS.values() or is_unknown(folder.name)
+    ]
     for folder in filter(_has_photos, [*(subfolders(known) if known.is_dir() else ()), *beside]):
         layout.train.setdefault(class_name(folder), []).append(folder)
     if known.is_dir() and (loose := _loose_photos(known)):

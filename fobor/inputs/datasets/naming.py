@@ -1,11 +1,17 @@
 """What the names in a data set say: a split, a mere container, one session of photos, or a class."""
 
+import hashlib
 import os
 import re
 import unicodedata
 from pathlib import Path
 
 UNKNOWN = "unknown"
+# The folder that --sort-into gives each verdict. Classes go under "known", so that one called "unknown" stays distinct.
+VERDICT_FOLDERS = {"known": "known", "unknown": "unknown", "review": "review", "error": "errors"}
+MAX_NAME_BYTES = 200
+# Windows takes these names for devices, whatever follows a dot.
+_DEVICE = r"^(?=(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$))"
 SPLITS = {
     "train": "train training trn",
     "val": "val valid validation validate dev",
@@ -20,6 +26,18 @@ _ANNOTATIONS = r"annotations?|labels?|masks?|ground truths?|groundtruth|gt|segme
 def class_name(folder: Path) -> str:
     """The folder's name, as text that can be stored: bytes that are not UTF-8 are spelled out."""
     return os.fsencode(folder.name).decode(errors="backslashreplace")
+
+
+def folder_name(label: str) -> str:
+    """A label as one folder name that any system takes. One that had to change gets a checksum, to stay distinct."""
+    safe = re.sub(rf'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$|{_DEVICE}', "_", label, flags=re.IGNORECASE)
+    safe = safe.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+    return label if label and safe == label else f"{safe}-{short_hash(label)}"
+
+
+def short_hash(text: str) -> str:
+    """Eight characters that tell apart two names which would otherwise collide."""
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:8]
 
 
 def same_name(name: str) -> str:
