@@ -1,13 +1,20 @@
+"""Fixtures for all tests.
+
+With no PyTorch, as on the serving install, the tests that need none still run. The fixtures that train skip, and test
+files that import the training side are left out.
+"""
+
 import os
+import re
 import shutil
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import fobor
-from bench.seeded import TINY_VIT, seeded_clip, seeded_model, seeded_siglip
 from fobor.cli import main
 from fobor.system.machine import gpus
 from tests.helpers import ROOT, write_classes, write_photos
@@ -19,6 +26,18 @@ settings.load_profile("quick")
 
 TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
 TINY_VISION = {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "patch_size": 8}
+
+# Only a test file's own imports count, so serving code that came to need PyTorch would fail and not be left out.
+TRAINING_IMPORT = re.compile(
+    r"^(import|from) (torch|timm|open_clip|onnxscript|skimage|bench\.(?!photos)|fobor\.(network|toolkit|export))",
+    re.MULTILINE,
+)
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path.match("test_*.py") and not find_spec("torch"):
+        return bool(TRAINING_IMPORT.search(collection_path.read_text("utf-8"))) or None
+    return None
 
 
 def pytest_runtest_setup(item):
@@ -37,6 +56,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_clip(tmp_path_factory):
     pytest.importorskip("open_clip")
+    from bench.seeded import seeded_clip
 
     def make(vision=TINY_VISION, **extra):
         config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": TINY_TEXT, **extra}
@@ -54,6 +74,8 @@ def tiny_clip(make_clip):
 def tiny_siglip(tmp_path_factory):
     """Its --backbone name, and open_clip's own module."""
     pytest.importorskip("open_clip")
+    from bench.seeded import seeded_siglip
+
     return seeded_siglip(tmp_path_factory.mktemp("siglip"))
 
 
@@ -93,6 +115,9 @@ def detector(bundle):
 @pytest.fixture(scope="session")
 def seeded_bundle(tmp_path_factory):
     """Bundles of a tiny ViT that need no open_clip, by their export options."""
+    pytest.importorskip("torch")
+    from bench.seeded import TINY_VIT, seeded_model
+
     folder = tmp_path_factory.mktemp("seeded")
     source = seeded_model(folder / "model", TINY_VIT, classes=3, shots=8)
     deep = seeded_model(folder / "deep", TINY_VIT | {"grid": 10, "patch": 4, "depth": 6}, classes=3, shots=8)
