@@ -1,7 +1,10 @@
 """A bundle: the graph, its weights, its preprocessing and its threshold."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,11 +15,13 @@ from fobor.bundle.precisions import PRECISIONS
 from fobor.bundle.storage import Store
 from fobor.calib.calibration import Calibration
 from fobor.calib.support import Support
-from fobor.errors import check
+from fobor.errors import FoborError, check
 from fobor.head.forward import Head
 from fobor.head.spec import HeadSpec
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.system.files import PathLike, digest
+from fobor.system.progress import log
+from fobor.system.scratch import ScratchPath
 
 GRAPH = "graph.onnx"
 ENCODER_GRAPH = "encoder.onnx"
@@ -26,6 +31,10 @@ ENCODER_WEIGHTS = "encoder.safetensors"
 HEAD_WEIGHTS = "head.safetensors"
 PROBE = "probe.safetensors"
 TRT_ENGINE = "graph.engine"
+FILES = (GRAPH, ENCODER_GRAPH, HEAD_GRAPH, SUPPORT, ENCODER_WEIGHTS, HEAD_WEIGHTS, PROBE, TRT_ENGINE)
+# For `fobor undo`, each file that the last change replaced is kept as "previous.NAME", beside the earlier manifest.
+PREVIOUS = "previous."
+PREVIOUS_MANIFEST = f"{PREVIOUS}json"
 
 INPUT = "pixels"
 SERVED = ("score", "probabilities")
@@ -80,27 +89,67 @@ class Manifest:
         check(self.precision in PRECISIONS, f'its precision is "{self.precision}"')
 
 
-BUNDLES = Store("bundle", Manifest)
+BUNDLES = Store("bundle", Manifest, (*FILES, *(PREVIOUS + name for name in FILES), PREVIOUS_MANIFEST))
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle as it was when it was opened. No later change to `folder` reaches it.
+
+    `files` has each file's checksum, and `checksum` covers those and the manifest.
+    """
+
     folder: Path
     manifest: Manifest
     files: dict[str, str]
+    checksum: str
+    _copy: Path = field(compare=False, repr=False)
 
     @classmethod
     def open(cls, path: PathLike) -> Bundle:
         """Refuses a bundle that is damaged, or whose graph could reach outside it."""
         folder = Path(path)
-        manifest, files = BUNDLES.read(folder)
+        with ThreadPoolExecutor(1) as thread:  # copying and hashing take about as long as this import
+            copying = thread.submit(_verified_copy, folder)
+            import_module("onnx")
+        manifest, files, checksum, copy = copying.result()
         for name in (GRAPH, ENCODER_WEIGHTS, HEAD_WEIGHTS, PROBE, *([HEAD_GRAPH] if ENCODER_GRAPH in files else [])):
             if name not in files:
                 raise BUNDLES.damaged(folder, f"{name} is missing")
         for name in {GRAPH, ENCODER_GRAPH, HEAD_GRAPH} & set(files):
-            for fault in _graph_faults(folder / name):
+            for fault in _graph_faults(copy / name):
                 raise BUNDLES.damaged(folder, fault)
-        return cls(folder.absolute(), _upgraded(manifest), files)
+        return cls(folder.absolute(), _upgraded(manifest), files, checksum, copy)
+
+    @classmethod
+    def replaced_at(cls, folder: Path) -> Bundle | None:
+        """The bundle that an export to `folder` would replace. None if there is none that has anything to lose.
+
+        A damaged bundle is an error, unless its manifest shows that it was never taught or calibrated.
+        """
+        if BUNDLES.is_vacant(folder):
+            return None
+        try:
+            return cls.open(folder)
+        except FoborError as error:
+            with suppress(FoborError):
+                manifest = BUNDLES.described(folder)
+                was_calibrated = manifest.calibration.source == "site"  # format 1 lists no changes
+                if not (manifest.changes or was_calibrated or (folder / PREVIOUS_MANIFEST).exists()):
+                    return None
+            raise FoborError(
+                f"{error} Exporting over it would lose whatever `fobor teach` and `fobor calibrate` have added. "
+                "Restore it from a copy, export to another folder, or pass --fresh to drop that."
+            ) from None
+
+    def path(self, name: str) -> Path:
+        """The verified, private copy of one of its files, which lasts as long as this path or the bundle does."""
+        return self._copy / name
+
+    @property
+    def revision(self) -> str:
+        """A short name for exactly this state of the bundle, the same wherever it is copied."""
+        return self.checksum[:12]
 
     @property
     def has_support(self) -> bool:
@@ -112,10 +161,10 @@ class Bundle:
         return "local" in self.manifest.terms
 
     def support(self) -> Support:
-        return Support.load(self.folder / SUPPORT)
+        return Support.load(self.path(SUPPORT))
 
     def head(self) -> Head:
-        return Head(msgspec.convert(self.manifest.head, HeadSpec), load_file(self.folder / HEAD_WEIGHTS))
+        return Head(msgspec.convert(self.manifest.head, HeadSpec), load_file(self.path(HEAD_WEIGHTS)))
 
     @property
     def graph_id(self) -> str:
@@ -124,7 +173,22 @@ class Bundle:
 
     @property
     def size(self) -> int:
-        return sum((self.folder / name).stat().st_size for name in self.files)
+        return sum(self.path(name).stat().st_size for name in self.files)
+
+
+def _verified_copy(folder: Path) -> tuple[Manifest, dict[str, str], str, Path]:
+    """Engines map their weights from files, so they get a copy of their own that nothing else writes to."""
+    try:
+        copy = ScratchPath.create()
+        return *BUNDLES.verified(folder, copy), copy
+    except OSError as error:  # a full or read-only disk should not stop a line
+        log.warning(
+            "%s can't be copied to a temporary folder (%s), so its own files are used, and must not be changed "
+            "meanwhile. Set TMPDIR to a folder with room for it.",
+            folder,
+            error.strerror,
+        )
+    return *BUNDLES.verified(folder), folder.absolute()
 
 
 def _upgraded(manifest: Manifest) -> Manifest:

@@ -1,19 +1,15 @@
 """Writing a changed bundle whole, with the state before the change kept inside it for `fobor undo`."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from fobor.bundle.bundle import BUNDLES, Bundle, Manifest
-from fobor.bundle.swapping import link_or_copy
+from fobor.bundle.bundle import BUNDLES, PREVIOUS, PREVIOUS_MANIFEST, Bundle, Manifest
 from fobor.errors import check
 from fobor.system.files import PathLike, file_digest
-
-# The earlier manifest is "previous.json", and each file that the change replaced is "previous.NAME".
-PREVIOUS = "previous."
-RECORD = f"{PREVIOUS}json"
 
 
 @dataclass(frozen=True)
@@ -32,11 +28,15 @@ def revise(bundle: Bundle, manifest: Manifest, write: Callable[[Path], None], ou
         write(folder)
         for name in own:
             if not (folder / name).exists():
-                link_or_copy(bundle.folder / name, folder / name)
+                shutil.copyfile(bundle.path(name), folder / name)
             elif file_digest(folder / name) != bundle.files[name]:
-                link_or_copy(bundle.folder / name, folder / f"{PREVIOUS}{name}")
-        (folder / RECORD).write_bytes(msgspec.json.encode(_Record(bundle.manifest, own)))
+                shutil.copyfile(bundle.path(name), folder / f"{PREVIOUS}{name}")
+        (folder / PREVIOUS_MANIFEST).write_bytes(msgspec.json.encode(_Record(bundle.manifest, own)))
         BUNDLES.seal(folder, manifest)
+        check(
+            output is not None or BUNDLES.stated_checksum(target) == bundle.checksum,
+            f"another program has replaced {target} meanwhile, so it is left as it is now. Run the command again.",
+        )
     return Bundle.open(target)
 
 
@@ -44,15 +44,18 @@ def undo(bundle: PathLike) -> Bundle:
     """Put a bundle back as it was before its last teach or calibrate. Undoing again brings that change back."""
     with BUNDLES.locked(Path(bundle)):
         opened = Bundle.open(bundle)
-        check(RECORD in opened.files, f"{bundle} has not been changed since its export, so there is nothing to undo.")
+        check(
+            PREVIOUS_MANIFEST in opened.files,
+            f"{bundle} has not been changed since its export, so there is nothing to undo.",
+        )
         try:
-            record = msgspec.json.decode((opened.folder / RECORD).read_bytes(), type=_Record)
+            record = msgspec.json.decode(opened.path(PREVIOUS_MANIFEST).read_bytes(), type=_Record)
         except msgspec.DecodeError as error:
-            raise BUNDLES.damaged(opened.folder, f"{RECORD} is not valid ({error})") from None
+            raise BUNDLES.damaged(opened.folder, f"{PREVIOUS_MANIFEST} is not valid ({error})") from None
 
         def restore(folder: Path) -> None:
             for name in record.files:
                 if f"{PREVIOUS}{name}" in opened.files:
-                    link_or_copy(opened.folder / f"{PREVIOUS}{name}", folder / name)
+                    shutil.copyfile(opened.path(f"{PREVIOUS}{name}"), folder / name)
 
         return revise(opened, record.manifest, restore)

@@ -59,7 +59,7 @@ class Detector:
     ) -> None:
         self.bgr = bgr
         self.pool, self.top, self._review, self._choice = pool, top, review, choice
-        self._seen: tuple[int, int] | None = None
+        self._seen: str | None = None
         self._refreshing = threading.Lock()
         self._edition = self._open(folder, None)
 
@@ -100,7 +100,7 @@ class Detector:
 
     def _open(self, folder: Path, running: Runner | None) -> _Edition:
         while True:
-            self._seen = BUNDLES.edition(folder)
+            self._seen = BUNDLES.stated_checksum(folder)
             bundle = Bundle.open(folder)
             check(
                 bundle.inspects or not self.where,
@@ -120,7 +120,7 @@ class Detector:
         Calls that are under way end with the old bundle. If the new one does not load, the old one stays in use.
         """
         folder = self.bundle.folder
-        if BUNDLES.edition(folder) in (None, self._seen):
+        if BUNDLES.stated_checksum(folder) in (None, self._seen):
             return False
         with self._refreshing:
             before = self._edition

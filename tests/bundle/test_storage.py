@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -52,47 +51,49 @@ def test_another_process_says_that_it_waits(tmp_path):
     assert (waiter.returncode, waiter.stderr.count("Another command is changing the bundle")) == (7, 1)
 
 
-@pytest.mark.parametrize("dies_before", ["old", "bundle"])
-def test_a_kill_during_the_swap_loses_nothing(tmp_path, dies_before):
+@pytest.mark.parametrize(("dies_before", "number"), [("ready", 1), ("weights", 2), ("bundle.json", 2)])
+def test_a_kill_during_the_swap_leaves_the_old_folder_or_the_new(tmp_path, dies_before, number):
     folder = write(tmp_path / "bundle", 1)
     code = f"""{WRITER}
-rename = Path.rename
-Path.rename = lambda path, target: os._exit(9) if target.name == "{dies_before}" else rename(path, target)
 with store.staging(folder) as staged:
+    (staged / "weights").write_text("2")
     store.seal(staged, {{"number": 2}})
+    die = lambda event, given: event == "os.rename" and Path(given[1]).name == "{dies_before}" and os._exit(9)
+    sys.addaudithook(die)
 """
     assert run_python(code, folder).returncode == 9
-    assert STORE.read(folder)[0] == {"number": 1}
-    write(folder, 3)
-    assert os.listdir(tmp_path) == ["bundle"]
+    assert STORE.read(folder)[0] == {"number": number}
+    with STORE.locked(folder):
+        assert ((folder / "weights").read_text(), STORE.read(folder)[0]) == (str(number), {"number": number})
+    assert (os.listdir(tmp_path), sorted(os.listdir(folder))) == (["bundle"], ["bundle.json", "weights"])
 
 
 def test_a_reader_overtaken_by_a_swap_reads_the_new_folder(tmp_path, monkeypatch):
-    folder, file_digest = write(tmp_path / "bundle", 1), storage.file_digest
+    folder, digest = write(tmp_path / "bundle", 1), storage.digest
 
-    def swap_first(path):
+    def swap_first(*values):
         monkeypatch.undo()
         write(folder, 2)
-        return file_digest(path)
+        return digest(*values)
 
-    monkeypatch.setattr(storage, "file_digest", swap_first)
+    monkeypatch.setattr(storage, "digest", swap_first)
     assert STORE.read(folder)[0] == {"number": 2}
 
 
-def test_a_reader_between_the_renames_waits_for_the_new_folder(tmp_path, monkeypatch):
-    folder, rename, seen = write(tmp_path / "bundle", 1), Path.rename, []
-    reader = threading.Thread(target=lambda: seen.append(STORE.read(folder)[0]))
+def test_a_swap_waits_for_a_file_that_a_reader_has_open_on_windows(tmp_path, monkeypatch):
+    folder, replace, seen = write(tmp_path / "bundle", 1), os.replace, []
 
-    def read_in_the_gap(path, target):
-        rename(path, target)
-        if target.name == "old":
-            reader.start()
-            reader.join(0.3)
+    def refuse_twice(source, target):
+        if target.parent == folder and len(seen) < 2:
+            seen.append(STORE.read(folder)[0])
+            error = PermissionError(errno.EACCES, "The file is being used by another process")
+            error.winerror = 32
+            raise error
+        replace(source, target)
 
-    monkeypatch.setattr(Path, "rename", read_in_the_gap)
+    monkeypatch.setattr(os, "replace", refuse_twice)
     write(folder, 2)
-    reader.join()
-    assert seen == [{"number": 2}]
+    assert (seen, (folder / "weights").read_text()) == ([{"number": 2}] * 2, "2")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
@@ -123,23 +124,14 @@ with store.staging(folder) as staged:
     assert (STORE.read(folder)[0], os.listdir(tmp_path)) == ({"number": 1}, ["bundle"])
 
 
-@pytest.fixture(params=["movable", "mount point", "busy"])
+@pytest.fixture(params=[False, True], ids=["folder", "mount point"])
 def placed(request, tmp_path, monkeypatch):
-    """A folder that can be renamed, one that is known not to be, and one that turns out not to be."""
-    folder, rename = write(tmp_path / "bundle", 1), Path.rename
-
-    def refuse(path, target):
-        if path == folder:
-            raise OSError(errno.EBUSY, "busy")
-        return rename(path, target)
-
-    if request.param != "movable":
-        monkeypatch.setattr(Path, "rename", refuse)
-    monkeypatch.setattr(os.path, "ismount", lambda path: request.param == "mount point" and path == folder)
+    folder = write(tmp_path / "bundle", 1)
+    monkeypatch.setattr(os.path, "ismount", lambda path: request.param and path == folder)
     return folder
 
 
-def test_a_persons_files_are_carried_over_or_refused(placed):
+def test_a_persons_files_are_left_alone_or_refused(placed):
     (placed / "notes").mkdir()
     (placed / "linked").symlink_to("notes")
     with (placed / "notes" / "rows.csv").open("w") as rows:
@@ -152,16 +144,3 @@ def test_a_persons_files_are_carried_over_or_refused(placed):
     assert os.listdir(placed.parent) == ["bundle"]
     with pytest.raises(FoborError, match="holds linked, which fobor did not write"):
         write(placed, 3)
-
-
-def test_a_kill_while_files_are_moved_into_a_mount_point_is_made_good(tmp_path):
-    folder = write(tmp_path / "bundle", 1)
-    code = f"""{WRITER}
-os.path.ismount, replace = lambda path: path == folder, os.replace
-os.replace = lambda path, target: os._exit(9) if target == folder / "bundle.json" else replace(path, target)
-with store.staging(folder) as staged:
-    (staged / "weights").write_text("2")
-    store.seal(staged, {{"number": 2}})
-"""
-    assert run_python(code, folder).returncode == 9
-    assert STORE.read(folder)[0] == {"number": 2}
