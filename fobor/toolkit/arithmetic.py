@@ -1,13 +1,11 @@
 """Running a frozen network in the 16-bit type that a device computes fastest."""
 
 from contextlib import AbstractContextManager
-from copy import deepcopy
-from typing import TypeVar
 
 import torch
 from torch import nn
 
-Network = TypeVar("Network", bound=nn.Module)
+from fobor.network.weights import shared_copy
 
 
 def fast_dtype(device: torch.device) -> torch.dtype | None:
@@ -24,7 +22,7 @@ def in_dtype(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
 
 def narrowed[Network: nn.Module](network: Network, dtype: torch.dtype) -> Network:
     """A twin whose blocks' linear layers are converted once, where autocast would convert them at every use."""
-    twin = deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())})
+    twin = shared_copy(network)
     for name, layer in twin.named_modules():
         if isinstance(layer, nn.Linear) and ".blocks." in f".{name}":
             for part, tensor in list(layer.named_parameters()):
