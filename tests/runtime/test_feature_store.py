@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fobor.runtime.feature_store import FeatureStore
+from fobor.runtime.feature_store import FeatureStore, NotFiniteError
 from fobor.system import cache
 
 VIEWS = [(str(number), "0") for number in range(5)]
@@ -45,3 +45,18 @@ def test_it_works_with_no_cache_at_all(store, tmp_path):
     (tmp_path / "cache").write_text("not a folder")
     store.fill(VIEWS)
     assert store(VIEWS)["pooled"].ravel().tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("name", "files"), [("encoder", 70), (None, 0)])
+def test_many_views_come_in_order_and_in_bounded_batches_whether_cached_or_not(store, encoded, name, files):
+    views = [(str(number), "0") for number in range(70)]
+    batches = [batch["pooled"].ravel().tolist() for batch in FeatureStore(name, store.encode).batches(views)]
+    assert batches == [list(range(32)), list(range(32, 64)), list(range(64, 70))]
+    assert encoded == views
+    assert len(list(cache.section("features").iterdir())) == files
+
+
+def test_features_that_overflowed_are_refused_and_not_cached(store):
+    with pytest.raises(NotFiniteError):
+        store([("inf", "0")])
+    assert not list(cache.section("features").iterdir())
