@@ -1,0 +1,30 @@
+"""What a source hands to the detector."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fobor.serving.rows import MISSING
+
+
+@dataclass(frozen=True, slots=True)
+class Capture:
+    """A photo's file or a frame's `pixels`, with where it came from. Each capture becomes one row.
+
+    `stamp` is the file's size and time from before it was read. A frame has its number and its `seconds` from the
+    start, and a camera's has the `time` in UTC. A capture with an `error` is not scored, and becomes an error row.
+    """
+
+    path: str
+    stamp: str = MISSING
+    pixels: np.ndarray | None = None
+    frame: int | None = None
+    seconds: float | None = None
+    time: str | None = None
+    error: str | None = None
+
+
+# A source gives its captures in rounds. All rows of a round are written before the next round is asked for, and a
+# taught bundle is taken up between rounds. A folder is one round; an idle camera or watch gives empty ones.
+type Source = Iterator[Iterable[Capture]]
