@@ -58,7 +58,7 @@ def test_the_tutorial_and_every_python_example_run(tiny_clip, cli, tmp_path, mon
 
 
 def test_the_systemd_unit_starts_a_server_that_answers_the_curl_calls(tmp_path):
-    page, unit = ROOT / "docs" / "deploying.md", configparser.ConfigParser()
+    page, unit = ROOT / "docs" / "http.md", configparser.ConfigParser()
     unit.read_string(*blocks(page, "ini"))
     program, command, _, *options = shlex.split(unit["Service"]["ExecStart"])
     assert (program.endswith("/fobor"), command, unit["Install"]["WantedBy"]) == (True, "serve", "multi-user.target")
