@@ -12,10 +12,12 @@ from PIL import Image
 
 from fobor.analysis import pictures
 from fobor.bundle.bundle import UNFAMILIAR, Bundle
+from fobor.errors import FoborError
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.worker import Failure
-from fobor.inputs.video.files import read_frames
+from fobor.inputs.video.files import read_video
+from fobor.inputs.video.frames import Frame
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph
 
@@ -45,15 +47,11 @@ def _sources(places: Sequence[Place], bundle: Bundle) -> dict[Place, Source]:
     sources: dict[Place, Source] = {(path, frame): path for path, frame in places if frame is None}
     for video in {path for path, frame in places if frame is not None and Path(path).is_file()}:
         numbers = {frame for path, frame in places if path == video}
-        with suppress(Exception):  # FFmpeg raises every kind of error on a file that has since been damaged
-            side = bundle.manifest.preprocessing.least_side()
-            for frame in read_frames(video, side, partial(_is_among, numbers)):
-                sources[video, frame.number] = np.ascontiguousarray(frame.pixels)
+        with suppress(FoborError):  # PyAV may not be installed here.
+            for item in read_video(video, bundle.manifest.preprocessing.least_side(), only=numbers.__contains__):
+                if isinstance(item, Frame):
+                    sources[video, item.number] = np.ascontiguousarray(item.pixels)
     return sources
-
-
-def _is_among(numbers: set[int | None], number: int, *_: float) -> bool:
-    return number in numbers
 
 
 def _encoded(picture: Image.Image) -> str:

@@ -61,7 +61,7 @@ def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | 
 
     PATHS can also be video files, rtsp:// addresses and cameras such as /dev/video0, which get a row a frame.
     """
-    from fobor.inputs.video.frames import is_live
+    from fobor.inputs.video.sources import is_live
 
     stop = threading.Event()
     if options["dry_run"] and click.get_current_context().find_root().params["quiet"]:

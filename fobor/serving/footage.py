@@ -5,13 +5,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 
-from fobor.errors import FoborError
 from fobor.inputs.video.cameras import Cameras
-from fobor.inputs.video.files import read_frames, starts_period
-from fobor.inputs.video.frames import Frame, cause_in, import_av
+from fobor.inputs.video.files import read_video
+from fobor.inputs.video.frames import Frame, Gap
 from fobor.runtime.detector import Detector
 from fobor.runtime.results import Result
 from fobor.serving.drift import DriftMonitor
@@ -39,29 +39,13 @@ class Footage:
 
     def of_file(self, path: str, is_done: Callable[[int], bool]) -> Iterator[list[Row]]:
         """A video that can't be read, or breaks off, ends with an error row."""
-        av, stamp, faults = import_av(), stamp_of(path), []
-
-        def frames() -> Iterator[Frame]:
-            seen = 0
-
-            def wanted(number: int, seconds: float, before: float) -> bool:
-                nonlocal seen
-                seen += 1
-                return starts_period(seconds, before, self.every) and not is_done(number)
-
-            try:
-                for frame in read_frames(path, self.side, wanted):
-                    if self.stop.is_set():
-                        return
-                    yield frame
-                faults.extend([] if seen else ["it has no frames"])
-            except (av.FFmpegError, OSError, FoborError) as error:
-                faults.append(f"it is damaged after about {seen} frames" if seen else cause_in(error))
-
-        yield from self._rows(frames(), stamp)
-        run = run_id(self.detector.bundle, self.detector.rule)
-        for fault in faults:
-            yield [to_row(Result(path, "error", error=f"the video can't be read: {fault}"), run, stamp)]
+        yield from self._rows(
+            takewhile(
+                lambda _: not self.stop.is_set(),
+                read_video(path, self.side, self.every, lambda number: not is_done(number)),
+            ),
+            stamp_of(path),
+        )
 
     def of_cameras(self, cameras: Cameras) -> Iterator[list[Row]]:
         """Until stopped. An idle turn gives no rows."""
@@ -70,11 +54,15 @@ class Footage:
             frames = cameras.take(IDLE_SECONDS)
             yield from self._rows(frames, MISSING) if frames else [[]]
 
-    def _rows(self, frames: Iterable[Frame], stamp: str) -> Iterator[list[Row]]:
+    def _rows(self, frames: Iterable[Frame | Gap], stamp: str) -> Iterator[list[Row]]:
         waiting: deque[Frame] = deque()
+        gaps: list[Gap] = []
 
         def pictures() -> Iterator[np.ndarray]:
             for frame in frames:
+                if isinstance(frame, Gap):
+                    gaps.append(frame)
+                    continue
                 waiting.append(frame)
                 yield frame.pixels
 
@@ -92,3 +80,8 @@ class Footage:
                 if self.keep:
                     self.keep(rows[-1], frame.pixels)
             yield rows
+        for gap in gaps:
+            row = to_row(
+                Result(gap.path, "error", error=gap.message), run_id(self.detector.bundle, self.detector.rule), stamp
+            )
+            yield [row | {"seconds": gap.seconds, "time": gap.time}]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fobor.bundle.storage import PathLike, as_paths
 from fobor.errors import check
 from fobor.inputs.photos.walk import Walk, read_path_list
-from fobor.inputs.video import frames as video
+from fobor.inputs.video import sources as video
 
 
 @dataclass(frozen=True)

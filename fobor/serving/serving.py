@@ -17,7 +17,7 @@ from fobor.bundle.bundle import BUNDLES, TRT_ENGINE
 from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
 from fobor.inputs.photos.walk import Walk
-from fobor.inputs.video import frames as video
+from fobor.inputs.video import sources as video
 from fobor.inputs.video.cameras import Cameras
 from fobor.runtime.detector import Detector
 from fobor.serving.drift import DriftMonitor

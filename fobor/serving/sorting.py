@@ -19,7 +19,7 @@ from PIL import Image
 from fobor.bundle.storage import LITTER, replacing
 from fobor.errors import FoborError, check, choose
 from fobor.inputs.photos.walk import SORTED_MARK
-from fobor.inputs.video.frames import is_video_name
+from fobor.inputs.video.sources import is_video_name
 from fobor.serving.rows import Row, Stamp, frame_of, stamp_of
 from fobor.system.progress import log
 

@@ -17,8 +17,9 @@ from PIL import Image
 
 import fobor
 from fobor import FoborError
-from fobor.inputs.video.files import read_frames, starts_period
-from fobor.inputs.video.frames import public_name
+from fobor.inputs.video.files import read_video
+from fobor.inputs.video.frames import starts_period
+from fobor.inputs.video.sources import public_name
 from tests.helpers import read_csv
 from tests.stored import BUNDLE, frames
 
@@ -63,7 +64,7 @@ def test_sparing_frames_gives_the_very_pixels_of_decoding_them_all(tmp_path, nam
     with av.open(clip) as container:
         whole = [frame.to_ndarray(format="rgb24", interpolation="AREA") for frame in container.decode(video=0)]
     rate = float(options.get("rate", 10))
-    some = list(read_frames(str(clip), 96, lambda _, seconds, before: starts_period(seconds, before, every)))
+    some = list(read_video(str(clip), 96, every))
     assert [frame.number for frame in some] == [n for n in range(90) if starts_period(n / rate, (n - 1) / rate, every)]
     for frame in some:
         assert frame.seconds == pytest.approx(frame.number / rate, abs=2e-3)
@@ -80,7 +81,7 @@ def test_a_frame_is_what_a_player_shows(tmp_path):
             packet.stream = stream
             turned.mux(packet)
     ffmpeg("-i", tmp_path / "turned.mp4", "-frames:v", 1, tmp_path / "shown.png")
-    ours = next(read_frames(str(tmp_path / "turned.mp4"), 96, lambda *_: True)).pixels
+    ours = next(read_video(str(tmp_path / "turned.mp4"), 96)).pixels
     assert ours.shape == (128, 96, 3)
     assert np.abs(ours - np.asarray(Image.open(tmp_path / "shown.png"), int)).mean() < 1.5
 

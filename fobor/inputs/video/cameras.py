@@ -1,46 +1,53 @@
-"""Live sources. Each is read on a thread of its own, and only its newest frame waits to be scored."""
+"""Live sources. Each is read on threads of its own, and only its newest frame waits to be scored."""
 
+import queue
+import ssl
 import threading
 import time
+import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import partial
 from itertools import count
 from typing import Any, Self
 
 from fobor.errors import FoborError, check
-from fobor.inputs.video.files import starts_period
-from fobor.inputs.video.frames import DEVICE, Frame, cause_in, import_av, picture, public_name
+from fobor.inputs.video.frames import Frame, Gap, cause_in, picture, starts_period
+from fobor.inputs.video.sources import DEVICE, import_av, public_name
 from fobor.system.progress import log
 
-# A source that sends nothing for this long has broken.
-TIMEOUT_SECONDS = 10.0
+# A camera that gives no new picture for this many seconds has broken. The first may have to wait for a keyframe.
+TIMEOUT_SECONDS, FIRST_TIMEOUT_SECONDS = 10.0, 30.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0
+REMEDY = "Check its address, user and password, and that no other program holds it."
+TLS_REMEDY = " A certificate that the camera made itself is refused, unless the variable SSL_CERT_FILE names a copy."
 
 
 class Cameras:
     """`counts` has the frames that were `dropped` for coming faster than they were taken, and the `reconnections`.
 
-    A source that does not open at first is an error, since its address is the likely cause.
+    A source that gives no picture at first is an error, since its address is the likely cause.
     """
 
     def __init__(self, sources: Sequence[str], side: float, every: float | None) -> None:
         self.side, self.every, self.counts = side, every, Counter[str]()
-        self._newest: dict[str, Callable[[], Frame]] = {}
+        self._newest, self._gaps = dict[str, Callable[[], Frame]](), list[Gap]()
         self._arrived, self._closed = threading.Condition(), threading.Event()
-        self._threads = []
-        for source in sources:
-            try:
-                container = _open(source)
-            except (import_av().FFmpegError, OSError, FoborError) as error:
-                remedy = "Check its address, user and password, and that no other program holds it."
-                raise FoborError(f"{public_name(source)} can't be opened ({cause_in(error)}). {remedy}") from None
-            self._threads.append(threading.Thread(target=self._read, args=(source, container), daemon=True))
+        self._opened = {source: Future[None]() for source in sources}
+        self._threads = [threading.Thread(target=self._follow, args=(source,), daemon=True) for source in sources]
 
     def __enter__(self) -> Self:
         for thread in self._threads:
             thread.start()
+        try:
+            for opened in self._opened.values():
+                opened.result()
+        except BaseException:
+            self._closed.set()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -48,37 +55,43 @@ class Cameras:
         for thread in self._threads:
             thread.join(1)
 
-    def take(self, timeout: float) -> list[Frame]:
-        """The newest frame of each source that has one. Only these are converted to RGB."""
+    def take(self, timeout: float) -> list[Frame | Gap]:
+        """The newest frame of each source that has one, and any new gaps. Only these frames are converted to RGB."""
         with self._arrived:
-            self._arrived.wait_for(lambda: self._newest, timeout)
-            taken, self._newest = self._newest, {}
-        return [convert() for convert in taken.values()]
+            self._arrived.wait_for(lambda: self._newest or self._gaps, timeout)
+            newest, gaps, self._newest, self._gaps = self._newest, self._gaps, {}, []
+        return sorted([*(convert() for convert in newest.values()), *gaps], key=lambda item: item.seconds)
 
-    def _read(self, source: str, container: Any) -> None:
-        name, numbers, started = public_name(source), count(), time.monotonic()
-        pause, before = FIRST_PAUSE, -1.0
+    def _follow(self, source: str) -> None:
+        """Connect again and again until closed. Each break gives one gap, however many tries it lasts."""
+        name, opened, numbers = public_name(source), self._opened[source], count()
+        started, before, pause, frozen = 0.0, -1.0, FIRST_PAUSE, set[int]()
         while not self._closed.is_set():
-            cause = "it ended"
             try:
-                with container or _open(source) as opened:
-                    if not container:
-                        log.warning("%s is connected again.", name)
-                        self.counts["reconnections"] += 1
-                    aspect = opened.streams.video[0].sample_aspect_ratio
-                    for raw in opened.decode(video=0):
-                        if self._closed.is_set():
-                            return
-                        number, seconds, pause = next(numbers), time.monotonic() - started, FIRST_PAUSE
+                with closing(_receive(source, self._closed, frozen)) as received:
+                    for raw, aspect in received:
+                        if not opened.done():
+                            started = time.monotonic()
+                            opened.set_result(None)
+                        seconds, number, now = time.monotonic() - started, next(numbers), _now()
+                        if pause > FIRST_PAUSE:
+                            log.warning("%s is connected again, after %.1f s.", name, seconds - before)
+                            self.counts["reconnections"] += 1
                         if starts_period(seconds, before, self.every):
-                            self._offer(source, partial(self._frame, name, number, seconds, _now(), raw, aspect))
-                        before = seconds
-            except Exception as error:  # FFmpeg raises every kind of error, and a camera must outlast them all
-                cause = cause_in(error)
-            if pause == FIRST_PAUSE:
-                log.warning("%s has broken off (%s). Trying to connect again.", name, cause)
-            self._closed.wait(pause)
-            container, pause = None, min(2 * pause, LONGEST_PAUSE)
+                            self._offer(source, partial(self._frame, name, number, seconds, now, raw, aspect))
+                        before, pause = seconds, FIRST_PAUSE
+            except FoborError as cause:
+                if not opened.done():
+                    remedy = REMEDY + TLS_REMEDY * source.lower().startswith(("rtsps", "https"))
+                    opened.set_exception(FoborError(f"{name} can't be opened ({cause}). {remedy}"))
+                    return
+                if pause == FIRST_PAUSE:
+                    log.warning("%s has broken off (%s). Trying to connect again.", name, cause)
+                    with self._arrived:
+                        self._gaps.append(Gap(name, round(before, 3), f"the camera has broken off: {cause}", now))
+                        self._arrived.notify()
+                self._closed.wait(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
 
     def _frame(self, name: str, number: int, seconds: float, now: str, raw: Any, aspect: Any) -> Frame:
         return Frame(name, number, round(seconds, 3), picture(raw, aspect, self.side), now)
@@ -90,12 +103,57 @@ class Cameras:
             self._arrived.notify()
 
 
-def _open(source: str) -> Any:
-    # Over UDP, lost packets would smear the picture.
-    how = {"format": "v4l2"} if DEVICE.fullmatch(source) else {"options": {"rtsp_transport": "tcp"}}
-    container = import_av().open(source, timeout=TIMEOUT_SECONDS, **how)
-    check(bool(container.streams.video), "it has no video track")
-    return container
+def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generator[tuple[Any, Any]]:
+    """The frames of one connection, each with its pixels' aspect. It raises the cause when the connection breaks.
+
+    FFmpeg's own timeout misses a stalled device, and a camera that still sends sound. So it runs on a thread that can
+    be left behind. `frozen` remembers the checksum of a picture that stood still, so that it is blamed only once.
+    """
+    news, abandoned = queue.SimpleQueue[Any](), threading.Event()
+    threading.Thread(target=_decode, args=(source, news.put, abandoned), daemon=True).start()
+    timeout, checksum, changed = FIRST_TIMEOUT_SECONDS, None, 0.0
+    try:
+        while not closed.is_set():
+            if isinstance(item := news.get(timeout=timeout), FoborError):
+                raise item
+            timeout, last, checksum = TIMEOUT_SECONDS, checksum, item[2]
+            if checksum != last:
+                changed = time.monotonic()
+            elif time.monotonic() - changed > timeout and checksum not in frozen:
+                frozen.clear()
+                frozen.add(checksum)
+                raise FoborError(f"it has sent the very same picture for {timeout:g} s")
+            yield item[:2]
+    except queue.Empty:
+        raise FoborError(f"it has sent no picture for {timeout:g} s") from None
+    finally:
+        abandoned.set()
+
+
+def _decode(source: str, tell: Callable[[Any], None], abandoned: threading.Event) -> None:
+    av, cause = import_av(), "its stream ended"
+    # Over UDP, lost packets would smear the picture. Measuring the frame rate would hold up a slow camera's start.
+    options = {"rtsp_transport": "tcp", "fpsprobesize": "0"}
+    if certificates := ssl.get_default_verify_paths().cafile:
+        options["ca_file"] = certificates
+    try:
+        kind = "v4l2" if DEVICE.fullmatch(source) else None
+        with av.open(source, format=kind, container_options=options, timeout=TIMEOUT_SECONDS) as container:
+            check((container.size or 0) <= 0, "it is a file and not a live stream, so download it first")
+            check(bool(container.streams.video), "it has no video track")
+            stream = container.streams.video[0]
+            for packet in container.demux():
+                if abandoned.is_set():
+                    break
+                # One bad packet is no reason to lose the seconds that a new connection takes.
+                with suppress(av.InvalidDataError):
+                    for frame in packet.decode() if packet.stream_index == stream.index else ():
+                        tell((frame, stream.sample_aspect_ratio, zlib.crc32(frame.planes[0])))
+    except av.ExitError:
+        cause = f"it has sent nothing for {TIMEOUT_SECONDS:g} s"
+    except Exception as error:  # FFmpeg raises every kind of error, and a camera must outlast them all.
+        cause = cause_in(error)
+    tell(FoborError(cause))
 
 
 def _now() -> str:

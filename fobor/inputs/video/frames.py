@@ -1,38 +1,23 @@
-"""Which inputs are videos or cameras, and a decoded frame as the picture that a player shows."""
+"""What a video source gives, and how a decoded frame becomes the picture that a player shows."""
 
-import os
-import re
-from types import ModuleType
-from typing import Any, NamedTuple
+import math
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fobor.errors import check, require
+from fobor.errors import check
 from fobor.inputs.photos.decode import DRAFT_HEADROOM, MAX_PIXELS
+from fobor.inputs.video.sources import import_av
 
-SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".mkv",
-    ".webm",
-    ".avi",
-    ".mpg",
-    ".mpeg",
-    ".mts",
-    ".m2ts",
-    ".wmv",
-    ".flv",
-    ".3gp",
-    ".ts",
-    ".h264",
-    ".h265",
-)
-ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
-LOGIN = re.compile(r"[^/?]*@|[^/?:]*:(?!\d+[/?])")
-# Some cameras take their password as a parameter.
-SECRET = re.compile(r"((?:pass\w*|pwd|pas|token|key|secret|auth\w*)=)[^&;]*", re.IGNORECASE)
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.rational import AVRational
+
+# The codes of the two HDR transfer curves in ITU-T H.273.
+PQ, HLG = 16, 18
+# Paper white in HDR video, in cd/m² (ITU-R BT.2408). Light above the share KNEE of it is compressed.
+WHITE, KNEE = 203, 0.75
+BT2020_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], "f4")
 
 
 class Frame(NamedTuple):
@@ -45,46 +30,54 @@ class Frame(NamedTuple):
     time: str | None = None
 
 
-def import_av() -> ModuleType:
-    require("video", "av")
-    import av
+class Gap(NamedTuple):
+    """Frames are missing or damaged from `seconds` on, and `message` says why."""
 
-    return av
-
-
-def is_video_name(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in SUFFIXES
+    path: str
+    seconds: float
+    message: str
+    time: str | None = None
 
 
-def is_live(source: str) -> bool:
-    """Whether it is an RTSP address or a V4L2 device. Any other address is refused."""
-    if address := ADDRESS.match(source):
-        check(
-            address[1].lower() in ("rtsp", "rtsps"),
-            f"{public_name(source)} is an address, and only rtsp:// ones are read. Download it, and pass the file.",
-        )
-    return bool(address or DEVICE.fullmatch(source))
+def starts_period(seconds: float, before: float, every: float | None) -> bool:
+    """Whether a frame is the first in its period of `every` seconds. The first of all frames has a negative `before`.
+
+    Times are allowed the millisecond that containers round them by.
+    """
+    return not every or before < 0 or math.floor((seconds + 1e-3) / every) > math.floor((before + 1e-3) / every)
 
 
-def public_name(source: str) -> str:
-    """An address without its user and password, whatever characters those hold."""
-    if not (address := ADDRESS.match(source)):
-        return source
-    rest = source[address.end() :]
-    # Where a parameter's secret holds the last @, it goes as a whole. Otherwise all before that @ is the login.
-    secret, login = SECRET.search(rest), rest.rfind("@")
-    if secret and secret.start() < login and not LOGIN.match(rest):
-        return address[0] + SECRET.sub(r"\1***", rest)
-    return address[0] + SECRET.sub(r"\1***", rest[login + 1 :])
-
-
-def picture(frame: Any, aspect: Any, side: float) -> np.ndarray:
+def picture(frame: VideoFrame, aspect: AVRational | None, side: float) -> np.ndarray:
     """Upright RGB, from pixels of this `aspect`. Like a large JPEG, it is reduced to a little over `side`."""
     check(frame.width * frame.height <= MAX_PIXELS, f"its frames are over {MAX_PIXELS // 10**6} megapixels")
     width, height = frame.width * float(aspect or 1), frame.height
     scale = min(1, DRAFT_HEADROOM * side / min(width, height))
-    size = {"width": max(1, round(width * scale)), "height": max(1, round(height * scale))}
-    return np.rot90(frame.to_ndarray(format="rgb24", interpolation="AREA", **size), round(frame.rotation / 90))
+    size, is_hdr = (max(1, round(width * scale)), max(1, round(height * scale))), frame.color_trc in (PQ, HLG)
+    pixels = frame.reformat(*size, "rgb48le" if is_hdr else "rgb24", interpolation="AREA").to_ndarray()
+    return _upright(_tone_mapped(pixels / np.float32(65535), frame.color_trc) if is_hdr else pixels, frame)
+
+
+def _upright(pixels: np.ndarray, frame: VideoFrame) -> np.ndarray:
+    """Turn or mirror as the display matrix says. It sends the point (x, y) to (ax + cy, bx + dy)."""
+    # frame.side_data would tie the frame into a reference cycle, which keeps it in memory until the next collection.
+    matrix = import_av().sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def _tone_mapped(signal: np.ndarray, curve: int) -> np.ndarray:
+    """HDR values from 0 to 1 as ordinary 8-bit ones. The curves are ITU-R BT.2100's, for a 1000 cd/m² display."""
+    if curve == PQ:
+        root = signal ** (1 / 78.84375)
+        light = 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
+    else:
+        scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+        light = 1000 * scene * (scene @ np.array([[0.2627], [0.678], [0.0593]], "f4")) ** 0.2
+    light = np.maximum(light @ BT2020_TO_BT709.T / WHITE, 0)
+    light = np.where(light < KNEE, light, KNEE + (1 - KNEE) * np.tanh((light - KNEE) / (1 - KNEE)))
+    return np.asarray(255 * light ** (1 / 2.4) + 0.5, np.uint8)
 
 
 def cause_in(error: Exception) -> str:
