@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fobor.errors import FoborError, require
+from fobor.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fobor.analysis.demo import run_demo as run_demo
@@ -15,15 +16,13 @@ if TYPE_CHECKING:
     from fobor.analysis.speed import bench as bench
     from fobor.bundle.revisions import undo as undo
     from fobor.export.exporting import export_bundle as export_bundle
-    from fobor.runtime.detector import Detector as Detector
     from fobor.runtime.results import Result as Result
     from fobor.serving.http.running import serve as serve
     from fobor.serving.serving import serve_batch as serve_batch
     from fobor.teaching.calibrating import calibrate as calibrate
+    from fobor.teaching.detector import Detector as Detector
     from fobor.teaching.teaching import teach as teach
     from fobor.toolkit.training import train as train
-
-__version__ = "0.2.0"
 
 # Each is imported when first used, with the packages of the train extra that it needs.
 _PUBLIC = {
@@ -34,7 +33,7 @@ _PUBLIC = {
     "undo": ("bundle.revisions", ()),
     "serve_batch": ("serving.serving", ()),
     "serve": ("serving.http.running", ()),
-    "Detector": ("runtime.detector", ()),
+    "Detector": ("teaching.detector", ()),
     "Result": ("runtime.results", ()),
     "evaluate": ("analysis.evaluation", ()),
     "explain": ("analysis.explanation", ()),

@@ -2,9 +2,6 @@
 
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class FoborError(Exception):

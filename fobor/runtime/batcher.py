@@ -8,33 +8,27 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from fobor.calib.light import light_of
 from fobor.inputs.photos.pool import PHOTOS_A_JOB
 from fobor.inputs.photos.worker import Failure
 from fobor.runtime.engines.base import Outputs
 from fobor.runtime.engines.pool import ServingPool
 from fobor.runtime.loader import Loader
-from fobor.runtime.pixels import Pixels, device_of, on_host
+from fobor.runtime.pixels import Pixels
 
 # A batch that is not full waits this long at most, and only for photos that are being decoded.
 DEADLINE_SECONDS = 0.01
-LIGHTS_A_GROUP = 8
 
-T = TypeVar("T")
-# Takes why each photo could not be read, or None; the outputs of those that could; and the light of some, by row.
-Finish = Callable[[list[Failure | None], Outputs | None, dict[int, np.ndarray]], T]
+# Takes why each photo could not be read, or None, and then the outputs and the pixels of those that could.
+type Finish[T] = Callable[[list[Failure | None], Outputs | None, list[Pixels]], T]
 
 
 @dataclass
 class _Group:
-    """`photos` are sources, and once decoded, pixels."""
+    """Photos that were submitted together. They are sources at first, and pixels once they have been decoded."""
 
     photos: Sequence[Any]
     finish: Finish[Any]
@@ -42,7 +36,10 @@ class _Group:
 
 
 class _Stage:
-    """Threads that each take as many waiting groups as fit in a batch. `unfinished` counts groups in its hands."""
+    """Threads that each take as many waiting groups as fit in a batch.
+
+    `unfinished` counts the groups that wait here or are being worked on.
+    """
 
     def __init__(self, threads: int, before: _Stage | None = None) -> None:
         self.unfinished, self._before = 0, before
@@ -86,17 +83,8 @@ class _Stage:
         return groups
 
 
-def _lights(photos: list[Pixels]) -> dict[int, np.ndarray]:
-    """Of a few, which is enough to see drift by. One that lies on a GPU must be decoded again, so there it is one."""
-    if device_of(photos) is None:
-        return {row: light_of(photo) for row, photo in enumerate(on_host(photos[:LIGHTS_A_GROUP]))}
-    with suppress(Exception):  # its file may be gone by now
-        return {0: light_of(on_host(photos[:1])[0])}
-    return {}
-
-
 class Batcher:
-    """`window` is how many photos a caller should have under way to keep every worker and lane busy."""
+    """`window` is how many photos a caller should have under way to keep every decode worker and engine busy."""
 
     def __init__(self, loader: Loader, engines: ServingPool) -> None:
         self.loader, self.engines = loader, engines
@@ -108,7 +96,7 @@ class Batcher:
         self._decoding = _Stage(decoders)
         self._running = _Stage(engines.count, self._decoding)
 
-    def submit(self, sources: Sequence[Any], finish: Finish[T]) -> Future[T]:
+    def submit[T](self, sources: Sequence[Any], finish: Finish[T]) -> Future[T]:
         """Start on up to a batch of photos. Cancelling the future spares them, if their decoding has not begun."""
         group = _Group(sources, finish)
         self._decoding.put([group], self._decode, self.engines.batch_size)
@@ -129,4 +117,4 @@ class Batcher:
             rows = slice(start, start := start + failures.count(None))
             own = {name: values[rows] for name, values in outputs.items()} if None in failures else None
             group.photos = ()
-            group.future.set_result(group.finish(failures, own, _lights(pixels[rows])))
+            group.future.set_result(group.finish(failures, own, pixels[rows]))

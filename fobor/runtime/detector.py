@@ -1,8 +1,11 @@
 """A loaded bundle that names photos or calls them unknown."""
 
+import ctypes
+import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -12,43 +15,65 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-import fobor
 from fobor.bundle.bundle import BUNDLES, SERVED, UNFAMILIAR, Bundle
-from fobor.errors import FoborError, check
+from fobor.calib.light import light_of
+from fobor.errors import check
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.sources import as_many, captured, from_bgr, path_of
 from fobor.inputs.photos.worker import Failure
+from fobor.runtime.batcher import Batcher
 from fobor.runtime.engines.base import Engine, EngineOptions, Outputs
+from fobor.runtime.engines.pool import ServingPool
 from fobor.runtime.loader import Loader
+from fobor.runtime.pixels import Pixels, device_of, on_host
 from fobor.runtime.results import DecisionRule, Result
-from fobor.runtime.runner import EngineChoice, ReplacedError, Runner
 from fobor.system.files import PathLike
+from fobor.system.machine import cause_of
 from fobor.system.progress import log
 from fobor.system.streams import as_they_come, batched, in_order
 
+# After a changed bundle has failed to load, it is tried again as soon as one of its files changes, or after this long.
+RETRY_SECONDS = 10.0
+
 
 @dataclass(frozen=True)
-class Scored:
-    """A batch of photos: why each could not be read, or None, and the graph's outputs for those that could.
-
-    `lights` has the light of some of those, by their rows of the outputs.
-    """
+class ScoredBatch:
+    """A batch of photos: why each could not be read, or None, and the outputs and pixels of those that could."""
 
     paths: list[str | None]
     failures: list[Failure | None]
     outputs: Outputs | None
-    lights: dict[int, np.ndarray]
+    pixels: list[Pixels]
     bundle: Bundle
     rule: DecisionRule
 
+    @property
+    def lights(self) -> dict[int, np.ndarray]:
+        some = list(self.pixels)
+        return dict(enumerate(map(light_of, on_host(some[: 8 if device_of(some) is None else 1]))))
 
-class _Edition(NamedTuple):
-    """All that depends on the bundle. It is replaced as one, so no batch meets two bundles."""
+
+Scored = ScoredBatch
+
+
+class EngineChoice(NamedTuple):
+    device: str
+    engine: str
+    options: EngineOptions
+    outputs: tuple[str, ...]
+
+
+class LoadedBundle(NamedTuple):
+    """All that depends on the bundle. It is replaced as one, so no call meets two bundles."""
 
     bundle: Bundle
     rule: DecisionRule
-    runner: Runner
+    batcher: Batcher
+
+    def submit(self, photos: list[tuple[str | None, Any]]) -> Future[ScoredBatch]:
+        paths, sources = map(list, zip(*photos, strict=True))
+        return self.batcher.submit(sources, partial(ScoredBatch, paths, bundle=self.bundle, rule=self.rule))
 
 
 class Detector:
@@ -57,11 +82,12 @@ class Detector:
     def __init__(
         self, folder: Path, pool: DecodePool, choice: EngineChoice, top: int, review: float, bgr: bool
     ) -> None:
-        self.bgr = bgr
-        self.pool, self.top, self._review, self._choice = pool, top, review, choice
-        self._seen: str | None = None
-        self._refreshing = threading.Lock()
-        self._edition = self._open(folder, None)
+        self.pool, self.choice, self.top, self._review, self.bgr = pool, choice, top, review, bgr
+        self.refresh_failure = ""
+        self._failed_stamp: object = None
+        self._retry_at, self._was_forked, self._loading = 0.0, False, threading.RLock()
+        self._loaded = self._load(Bundle.open(folder))
+        _detectors.add(self)
 
     @classmethod
     def load(
@@ -80,7 +106,7 @@ class Detector:
         where: bool = False,
         bgr: bool = False,
     ) -> Self:
-        """Check the bundle, start an engine on each device, and check those against the bundle's probe.
+        """Check the bundle, start an engine on each device, and check those against the bundle's self-test.
 
         `throughput` sets the engine and the loader up for many photos, where the default answers a single one soonest.
         `where` adds a `map` and a `box` to each result. With `bgr`, arrays are in OpenCV's order of colours.
@@ -98,76 +124,98 @@ class Detector:
         check(not loading, f"pass {', '.join(loading)} to Detector.load instead.")
         return nullcontext(bundle)
 
-    def _open(self, folder: Path, running: Runner | None) -> _Edition:
-        while True:
-            self._seen = BUNDLES.stated_checksum(folder)
-            bundle = Bundle.open(folder)
-            check(
-                bundle.inspects or not self.where,
-                f"{folder} does not look at each patch, so it can't say where. Export it with --inspect.",
-            )
-            rule = DecisionRule(bundle.manifest, self.top, self._review)
-            if running and running.computes_as(bundle):
-                running.bundle = bundle
-                return _Edition(bundle, rule, running)
-            self.pool.start(self.pool.size if self._choice.options.throughput else 1)
-            with suppress(ReplacedError):
-                return _Edition(bundle, rule, Runner(bundle, self.pool, self._choice))
+    def _load(self, bundle: Bundle, running: LoadedBundle | None = None) -> LoadedBundle:
+        """The `running` engines are kept if they compute the same, as they do after a change of threshold."""
+        check(
+            bundle.inspects or not self.where,
+            f"{bundle.folder} does not look at each patch, so it can't say where. Export it with --inspect.",
+        )
+        rule, preprocessing = DecisionRule(bundle.manifest, self.top, self._review), bundle.manifest.preprocessing
+        if running and (running.bundle.graph_id, running.batcher.loader.preprocessing) == (
+            bundle.graph_id,
+            preprocessing,
+        ):
+            return LoadedBundle(bundle, rule, running.batcher)
+        device, engine, options, outputs = self.choice
+        self.pool.start(self.pool.size if options.throughput else 1)
+        loader = Loader(preprocessing, self.pool)
+        return LoadedBundle(
+            bundle, rule, Batcher(loader, ServingPool(bundle, device, engine, options, loader, outputs))
+        )
 
     def refresh(self) -> bool:
-        """Switch to the bundle that is in the folder now, if a command has changed it. Returns whether it did.
+        """Switch to the bundle that is in the folder now, if it is another one. Returns whether it did.
 
-        Calls that are under way end with the old bundle. If the new one does not load, the old one stays in use.
+        Calls that are under way end with the old bundle. If the new one does not load, the old one stays in use,
+        `refresh_failure` says why, and a later call tries again.
         """
-        folder = self.bundle.folder
-        if BUNDLES.stated_checksum(folder) in (None, self._seen):
-            return False
-        with self._refreshing:
-            before = self._edition
+        with self._loading:
+            folder = self.bundle.folder
+            if BUNDLES.stated_checksum(folder) == self.bundle.checksum:
+                self.refresh_failure, self._failed_stamp = "", None
+                return False
+            if (stamp := _stamp(folder)) == self._failed_stamp and time.monotonic() < self._retry_at:
+                return False
             try:
-                self._edition = self._open(folder, before.runner)
-            except (FoborError, OSError) as error:
-                log.warning("%s has changed but does not load, so the earlier bundle stays in use: %s", folder, error)
-            if changed := self._edition.bundle != before.bundle:
-                log.info("%s has changed. New photos are scored with it as it is now.", folder)
-            return changed
+                self._loaded = self._load(Bundle.open(folder), self._running())
+            except Exception as error:  # whatever is wrong with the new bundle, the old one can go on
+                if (cause := cause_of(error)) != self.refresh_failure:
+                    log.warning(
+                        "%s has changed but does not load, so the earlier bundle stays in use: %s", folder, cause
+                    )
+                self.refresh_failure, self._failed_stamp = cause, stamp
+                self._retry_at = time.monotonic() + RETRY_SECONDS
+                return False
+            self.refresh_failure, self._failed_stamp = "", None
+            log.info("%s has changed. New photos are scored with revision %s.", folder, self.bundle.revision)
+            return True
 
-    def teach(self, photos: PathLike | Mapping[str, Any] | None = None, **keywords: Any) -> Any:
-        """As `fobor.teach` on this detector's bundle, which it then uses."""
-        choice = self._choice
-        own: dict[str, Any] = {
-            "device": choice.device,
-            "engine": choice.engine,
-            "trust_engine": choice.options.trust_engine,
-            "bgr": self.bgr,
-        }
-        result = fobor.teach(self.bundle.folder, photos, **own | keywords)
-        self.refresh()
-        return result
+    def _running(self) -> LoadedBundle:
+        """In a forked process the engines are started again, when they are first needed."""
+        if self._was_forked:
+            with self._loading:
+                if self._was_forked:
+                    check(
+                        not any(each.gpu or each.name == "pytorch" for each in self._loaded.batcher.engines.engines),
+                        "this detector was loaded before the process forked, which CUDA and PyTorch do not survive. "
+                        "Call Detector.load in each worker process instead.",
+                    )
+                    self._loaded, self._was_forked = self._load(self.bundle), False
+        return self._loaded
+
+    def _after_fork(self) -> None:
+        """A fork copies the engines without their threads. Using one would hang, and so would freeing it at exit."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._loaded))
+        self._was_forked, self._loading = True, threading.RLock()
 
     @property
     def bundle(self) -> Bundle:
-        return self._edition.bundle
+        return self._loaded.bundle
 
     @property
     def rule(self) -> DecisionRule:
-        return self._edition.rule
+        return self._loaded.rule
 
     @property
     def loader(self) -> Loader:
-        return self._edition.runner.loader
+        return self._running().batcher.loader
 
     @property
     def engines(self) -> list[Engine]:
-        return self._edition.runner.engines.engines
+        return self._running().batcher.engines.engines
+
+    @property
+    def engine_failure(self) -> str:
+        """Why no engine is running now. It is empty while one is."""
+        return self._loaded.batcher.engines.failure
 
     @property
     def where(self) -> bool:
-        return UNFAMILIAR in self._choice.outputs
+        return UNFAMILIAR in self.choice.outputs
 
     @property
     def batch_size(self) -> int:
-        return self._edition.runner.engines.batch_size
+        return self._running().batcher.engines.batch_size
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -179,8 +227,7 @@ class Detector:
 
     def describe(self) -> dict[str, str]:
         """The engine, device and precision really used."""
-        first = self.engines[0]
-        return {"engine": first.name, "device": ", ".join(e.device for e in self.engines), "precision": first.precision}
+        return dict(self._running().batcher.engines.description)
 
     def predict(self, photos: Source | Iterable[Source], *, bgr: bool | None = None) -> list[Result]:
         """A result for each photo: a path, encoded bytes, an open file, a PIL image, an array or a torch tensor.
@@ -198,34 +245,32 @@ class Detector:
         if isinstance(many, list | tuple):
             batches = self.score(many, bgr=bgr)
         else:
-            edition = self._running()
-            alone = ([pair] for pair in self._taken(many, False, bgr))
-            batches = as_they_come(partial(self._submit, edition), alone, edition.runner.batcher.window)
+            loaded, alone = self._running(), ([pair] for pair in self._taken(many, False, bgr))
+            batches = as_they_come(loaded.submit, alone, loaded.batcher.window)
         for scored in batches:
             yield from self.results(scored)
 
     def score(
         self, photos: Source | Iterable[Source], settled: bool = False, bgr: bool | None = None
-    ) -> Iterator[Scored]:
+    ) -> Iterator[ScoredBatch]:
         """The graph's own outputs, a full batch at a time.
 
         An iterator's photos are copied as they come, unless the caller knows that they are `settled` and won't change.
         """
-        many, edition = as_many(photos), self._running()
+        many, loaded = as_many(photos), self._running()
         size, taken = (
-            edition.runner.engines.batch_size,
+            loaded.batcher.engines.batch_size,
             self._taken(many, settled or isinstance(many, list | tuple), bgr),
         )
-        return in_order(partial(self._submit, edition), batched(taken, size), edition.runner.batcher.window // size)
+        return in_order(loaded.submit, batched(taken, size), loaded.batcher.window // size)
 
-    def submit(self, photos: Sequence[Source]) -> Future[Scored]:
-        """Start on up to `batch_size` photos, which must not change meanwhile. Calls that overlap share batches."""
-        return self._submit(self._running(), list(self._taken(photos, True, None)))
+    def submit(self, photos: Sequence[Source]) -> list[Future[ScoredBatch]]:
+        """Start on some photos, which must not change meanwhile. Calls that overlap share batches.
 
-    def _running(self) -> _Edition:
-        if self._edition.runner.is_abandoned:
-            self.refresh()  # the engines start again from the folder's files, which may have changed since the load
-        return self._edition
+        One bundle scores them all, a batch for each future.
+        """
+        loaded = self._running()
+        return list(map(loaded.submit, batched(self._taken(photos, True, None), loaded.batcher.engines.batch_size)))
 
     def _taken(self, photos: Iterable[Source], settled: bool, bgr: bool | None) -> Iterator[tuple[str | None, Any]]:
         """Each photo's path, if it has one, and its source."""
@@ -234,11 +279,7 @@ class Detector:
             source = from_bgr(photo) if flips else photo
             yield path_of(photo), source if settled else captured(source, started)
 
-    def _submit(self, edition: _Edition, photos: list[tuple[str | None, Any]]) -> Future[Scored]:
-        paths, sources = map(list, zip(*photos, strict=True))
-        return edition.runner.batcher.submit(sources, partial(Scored, paths, bundle=edition.bundle, rule=edition.rule))
-
-    def results(self, scored: Scored) -> list[Result]:
+    def results(self, scored: ScoredBatch) -> list[Result]:
         rows = list(zip(scored.paths, scored.failures, strict=True))
         judged = iter(
             scored.rule([path for path, failure in rows if not failure], scored.outputs) if scored.outputs else ()
@@ -248,7 +289,7 @@ class Detector:
     def warm_up(self) -> None:
         """Compile and allocate now, so that no later batch waits. For servers and benchmarks."""
         self.pool.start(self.pool.size)
-        self._edition.runner.engines.warm_up()
+        self._running().batcher.engines.warm_up()
 
     def close(self) -> None:
         """Stop the decode workers. Dropping the detector does too."""
@@ -259,3 +300,16 @@ class Detector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _stamp(folder: Path) -> object:
+    """A value that changes whenever a file in the folder does."""
+    with suppress(OSError):
+        statuses = {path.name: path.lstat() for path in folder.iterdir()}
+        return {name: (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in statuses.items()}
+    return {}
+
+
+_detectors: weakref.WeakSet[Detector] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [detector._after_fork() for detector in _detectors])

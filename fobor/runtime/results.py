@@ -54,9 +54,11 @@ class DecisionRule:
         self.known = np.sort(calibration.scores)
         self.near, self.torn = 0.0, 0.0
         if review:
-            has_rivals = len(self.classes) > 1
-            self.near = np.quantile(np.abs(self.known - calibration.threshold), review / 2 if has_rivals else review)
-            self.torn = np.quantile(calibration.margins, review / 2) if has_rivals else 0.0
+            has_other_classes = len(self.classes) > 1
+            self.near = np.quantile(
+                np.abs(self.known - calibration.threshold), review / 2 if has_other_classes else review
+            )
+            self.torn = np.quantile(calibration.margins, review / 2) if has_other_classes else 0.0
 
     def __call__(self, paths: list[str | None], outputs: Outputs) -> list[Result]:
         scores, probabilities = outputs["score"].astype(float), outputs["probabilities"]

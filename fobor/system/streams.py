@@ -1,21 +1,16 @@
 """Lazy, order-keeping steps that a pipeline is made of."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 from queue import SimpleQueue
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-U = TypeVar("U")
+from typing import Any
 
 
 def batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
-    source = iter(items)
-    while batch := list(islice(source, size)):
-        yield batch
+    return map(list, itertools.batched(items, size, strict=False))
 
 
 def in_order[T, U](submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:

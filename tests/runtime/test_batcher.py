@@ -54,7 +54,7 @@ def test_a_backlog_fills_batches_and_a_lists_batches_are_always_the_same(loaded)
 def test_callers_share_batches_and_each_gets_its_own(loaded):
     detector, sizes = loaded
     photos = [*frames(15), b"not a photo"]
-    results = [detector.results(future.result())[0] for future in [detector.submit([photo]) for photo in photos]]
+    results = [detector.results(future.result())[0] for future in [detector.submit([photo])[0] for photo in photos]]
     assert len(sizes) <= 7
     assert [(r.verdict, r.label) for r in results] == [(r.verdict, r.label) for r in detector.predict(photos)]
 

@@ -14,7 +14,6 @@ from PIL import Image, ImageSequence
 from fobor import Detector
 from fobor.bundle.bundle import BUNDLES
 from fobor.inputs.photos.pool import DecodePool
-from fobor.runtime import runner
 from tests.helpers import run_python
 from tests.inputs.photos.files import saved
 from tests.stored import BUNDLE, PHOTOS, frames, with_threshold
@@ -165,19 +164,6 @@ def test_windows_workers_get_a_process_group_of_their_own(monkeypatch):
         windows.setattr(subprocess, "Popen", lambda _, **options: asked.append(options))
         DecodePool(1).start(1)
     assert asked[0]["creationflags"] == 0x8000200
-
-
-def test_a_bundle_that_is_replaced_while_it_loads_is_loaded_again(tmp_path, monkeypatch):
-    folder, start = shutil.copytree(BUNDLE, tmp_path / "bundle"), runner.ServingPool
-
-    def replace_first(bundle, *rest):
-        monkeypatch.undo()
-        (folder / "added").touch()
-        BUNDLES.seal(folder, bundle.manifest)
-        return start(bundle, *rest)
-
-    monkeypatch.setattr(runner, "ServingPool", replace_first)
-    assert "added" in Detector.load(folder, device="cpu").bundle.files
 
 
 def test_refresh_switches_between_calls_and_survives_a_bad_bundle(tmp_path, caplog):

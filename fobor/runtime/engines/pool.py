@@ -3,14 +3,14 @@
 import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from fobor.bundle.bundle import SERVED, Bundle
-from fobor.errors import FoborError
+from fobor.errors import FoborError, check
 from fobor.runtime.engines import Candidates
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.loader import Loader
@@ -20,32 +20,43 @@ from fobor.system.machine import cause_of
 from fobor.system.progress import log
 from fobor.system.streams import batched, threaded_map
 
-T = TypeVar("T")
-
 
 class EnginePool:
-    """All the lanes of some engines. A batch goes to whichever is free, or if it lies on a GPU, to that GPU's."""
+    """Gives each batch to an engine that is free, or if the batch lies on a GPU, to that GPU's engine.
+
+    `count` is how many batches the engines can run at once.
+    """
 
     def __init__(self, engines: list[Engine]) -> None:
-        self.engines = engines
-        self.count = sum(engine.lanes for engine in engines)
-        self.batch_size = max(engine.batch_size for engine in engines)
-        self._free = [engine for lane in range(self.count) for engine in engines if lane < engine.lanes]
         self._freed = threading.Condition()
+        self._use(engines)
+
+    def _use(self, engines: list[Engine]) -> None:
+        with self._freed:
+            self.engines = engines
+            self.count = sum(engine.lanes for engine in engines)
+            self.batch_size = max(engine.batch_size for engine in engines)
+            # An engine is listed once for each batch that it could start now.
+            self._free = [engine for turn in range(self.count) for engine in engines if turn < engine.lanes]
 
     def run(self, photos: Sequence[Pixels]) -> Outputs:
-        device = device_of(photos)
-        suited = [engine for engine in self.engines if engine.gpu and engine.gpu.index == device] or self.engines
         with self._freed:
-            while not (engine := next((free for free in reversed(self._free) if free in suited), None)):
+            while not (engine := self._take(device_of(photos))):
                 self._freed.wait()
-            self._free.remove(engine)
         try:
             return engine.run(photos)
         finally:
             with self._freed:
-                self._free.append(engine)
+                if engine in self.engines:
+                    self._free.append(engine)
                 self._freed.notify_all()
+
+    def _take(self, device: int | None) -> Engine | None:
+        check(bool(self.engines), "the engine has been stopped.")
+        suited = [engine for engine in self.engines if engine.gpu and engine.gpu.index == device] or self.engines
+        if engine := next((free for free in reversed(self._free) if free in suited), None):
+            self._free.remove(engine)
+        return engine
 
     def warm_up(self) -> None:
         for engine in self.engines:
@@ -56,11 +67,11 @@ class EnginePool:
         return threaded_map(self.run, batched(photos, self.batch_size), self.count, self.count + 1)
 
 
-class ServingPool:
-    """The engines that serve a bundle, once they have passed its probe, with `loader` set up to feed them.
+class ServingPool(EnginePool):
+    """The engines that serve a bundle, once they have passed its self-test, with `loader` set up to feed them.
 
-    If an engine that `auto` chose fails later, the next takes over and runs the batch again. So `engines`, `count`
-    and `batch_size` can change.
+    An engine that fails is started again. If it fails twice on one batch, `auto` moves on to the next engine, and when
+    none is left, the next batch begins again with the first. `failure` says why no engine is running, if none is.
     """
 
     def __init__(
@@ -72,11 +83,12 @@ class ServingPool:
         loader: Loader,
         outputs: tuple[str, ...] = SERVED,
     ) -> None:
-        self._candidates, self._probe = Candidates(Graph.of(bundle, outputs), device, engine), Probe(bundle)
-        self._options, self._loader = options, loader
-        self._changing = threading.Lock()
-        self._generation, self._failure = 0, ""
-        self._pool: EnginePool | None = self._open(options)
+        self._graph, self._probe = Graph.of(bundle, outputs), Probe(bundle)
+        self._device, self._engine, self._options, self._loader = device, engine, options, loader
+        self._starting = threading.Lock()
+        self._generation, self.failure = 0, ""
+        self._candidates = Candidates(self._graph, device, engine)
+        super().__init__(self._open(self._candidates, options))
         target = "gpu" if self.engines[0].gpu else "cpu"
         if bundle.manifest.target != target:
             log.info(
@@ -85,67 +97,56 @@ class ServingPool:
                 target,
             )
 
-    @property
-    def engines(self) -> list[Engine]:
-        return self._current()[1].engines
-
-    @property
-    def count(self) -> int:
-        return self._current()[1].count
-
-    @property
-    def batch_size(self) -> int:
-        return self._current()[1].batch_size
-
     def run(self, photos: Sequence[Pixels]) -> Outputs:
-        return self._with_fallback(EnginePool.run, photos)
+        # The photos may lie on a GPU whose decoder has stopped since.
+        return self._recovering(lambda: EnginePool.run(self, photos if self._loader.decoder else on_host(photos)))
 
     def warm_up(self) -> None:
-        self._with_fallback(lambda pool, _: pool.warm_up(), [])
+        self._recovering(super().warm_up)
 
-    def _open(self, options: EngineOptions) -> EnginePool:
-        pool = EnginePool(self._candidates.open_next(options, self._probe.verify))
+    def _open(self, candidates: Candidates, options: EngineOptions) -> list[Engine]:
+        engines = candidates.open_next(options, self._probe.verify)
         if self._options.throughput:
-            gpus = [engine.gpu for engine in pool.engines if engine.gpu]
-            self._loader.use_gpus(gpus, partial(self._verify_feeding, pool))
-        return pool
+            gpus = [engine.gpu for engine in engines if engine.gpu]
+            self._loader.use_gpus(gpus, partial(self._verify_feeding, EnginePool(engines)))
+        devices = ", ".join(engine.device for engine in engines)
+        self.description = {"engine": engines[0].name, "device": devices, "precision": engines[0].precision}
+        self.failure = ""
+        return engines
 
     def _verify_feeding(self, pool: EnginePool, photos: list[DevicePhoto], pixels: np.ndarray) -> None:
         """An engine must give the same for photos that lie on its GPU as for copies on the host."""
         if fault := disagreement(pool.run(photos), pool.run(list(pixels)), self._probe.tolerance):
             raise FoborError(f"when {pool.engines[0].name} is given photos on the GPU, {fault}.")
 
-    def _current(self) -> tuple[int, EnginePool]:
-        with self._changing:
-            if self._pool is None:
-                raise FoborError(self._failure)
-            return self._generation, self._pool
-
-    def _with_fallback(self, work: Callable[[EnginePool, Sequence[Pixels]], T], photos: Sequence[Pixels]) -> T:
+    def _recovering[T](self, work: Callable[[], T]) -> T:
+        failed_on = None
         while True:
-            generation, pool = self._current()
-            if not self._loader.decoder:  # it has stopped since these were decoded, or this engine is not on a GPU
-                photos = on_host(photos)
+            with self._starting:
+                if not self.engines:
+                    self._candidates = Candidates(self._graph, self._device, self._engine)
+                    self._use(self._open(self._candidates, self._options))
+                generation, description = self._generation, self.description
             try:
-                return work(pool, photos)
+                return work()
             except Exception as error:  # native libraries raise every kind of error
-                if not self._candidates.auto:
-                    self._candidates.give_up(error)
-                failure = FoborError(cause_of(error))  # which has no traceback to keep the failed engine alive
-            del pool
-            self._replace(generation, failure)
+                cause = cause_of(error)  # as text, since a traceback would keep the failed engine alive
+            with self._starting:
+                if generation == self._generation:  # of the threads that see one failure, the first deals with it
+                    self._replace(cause, for_good=failed_on == description)
+            failed_on = description
 
-    def _replace(self, generation: int, failure: FoborError) -> None:
-        """Several threads may see one engine fail, and the first of them replaces it."""
-        with self._changing:
-            if generation != self._generation:
+    def _replace(self, cause: str, for_good: bool) -> None:
+        name, device = self.engines[0].name, self._device if self.engines[0].gpu else "cpu"
+        with self._freed:
+            self.engines, self._free = [], []
+        self._generation, self.failure, self._loader.decoder = self._generation + 1, cause, None
+        gc.collect()  # the new engines need the memory of the old
+        if not for_good:
+            with suppress(FoborError):
+                self._use(self._open(Candidates(self._graph, device, name), self._options))
+                log.warning("%s failed, and has been started again: %s.", name, cause)
                 return
-            self._candidates.give_up(failure)
-            self._generation, self._pool, self._failure = generation + 1, None, str(failure)
-            self._loader.decoder = None
-            gc.collect()
-            try:
-                # The run keeps the threads that it has, which may be too few to fill an engine's one-core lanes.
-                self._pool = self._open(replace(self._options, throughput=False))
-            except FoborError as error:
-                self._failure = str(error)
+        self._candidates.give_up(FoborError(cause))
+        # The run keeps the threads that it has, which may be too few for an engine that takes one batch a core.
+        self._use(self._open(self._candidates, replace(self._options, throughput=False)))

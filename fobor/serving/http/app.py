@@ -25,7 +25,6 @@ from fobor.serving.drift import DriftMonitor
 from fobor.serving.http.description import describe
 from fobor.serving.http.uploads import check_length, read_photos
 from fobor.system.progress import log
-from fobor.system.streams import batched
 
 REFRESH_SECONDS = 0.5
 UPLOAD_SECONDS = 60
@@ -93,7 +92,7 @@ class Service:
         return _json({"results": [replace(result, path=name) for name, result in zip(names, results, strict=True)]})
 
     async def _score(self, photos: tuple[bytes, ...]) -> list[Result]:
-        futures = [self.detector.submit(group) for group in batched(photos, self.detector.batch_size)]
+        futures = self.detector.submit(photos)
         results = []
         try:
             for scored in await asyncio.gather(*map(asyncio.wrap_future, futures)):

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from fobor import __version__
 from fobor.runtime.results import Result
 from fobor.serving.http.uploads import MAX_PHOTOS
+from fobor.system.version import __version__
 
 BYTES = {"type": "string", "format": "binary"}
 REFUSALS = {

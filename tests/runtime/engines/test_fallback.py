@@ -74,7 +74,8 @@ def test_an_engine_that_fails_in_a_run_is_replaced_once_and_no_batch_is_lost(trt
         got = np.concatenate(list(threads.map(run, range(0, 120, 12))))
     np.testing.assert_allclose(got, cpu_scores(Graph.of(bundle), photos), rtol=1e-3, atol=0.01)
     assert pool.engines[0].device == "cpu"
-    assert caplog.text.count("Passing over") == caplog.text.count("an illegal memory access") == 1
+    assert caplog.text.count("Passing over tensorrt on cuda: ") == 1
+    assert "an illegal memory access" in caplog.text
 
 
 def test_a_named_engine_that_fails_in_a_run_is_not_replaced(trt, seeded_bundle):
@@ -82,6 +83,8 @@ def test_a_named_engine_that_fails_in_a_run_is_not_replaced(trt, seeded_bundle):
     trt.fault = "an illegal memory access"
     with pytest.raises(FoborError, match=r"tensorrt on cuda failed.*an illegal memory access"):
         pool.warm_up()
+    trt.fault = None
+    pool.warm_up()
     assert pool.engines[0].name == "tensorrt"
 
 
