@@ -35,6 +35,7 @@ from fobor.system.streams import as_they_come, batched, in_order
 
 # After a changed bundle has failed to load, it is tried again as soon as one of its files changes, or after this long.
 RETRY_SECONDS = 10.0
+LIGHTS_A_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,12 @@ class ScoredBatch:
 
     @property
     def lights(self) -> dict[int, np.ndarray]:
-        some = list(self.pixels)
-        return dict(enumerate(map(light_of, on_host(some[: 8 if device_of(some) is None else 1]))))
-
-
-Scored = ScoredBatch
+        """The light of the first few readable photos, by row, which is enough to see drift by."""
+        if device_of(self.pixels) is None:
+            return dict(enumerate(map(light_of, on_host(self.pixels[:LIGHTS_A_BATCH]))))
+        with suppress(Exception):  # a photo on a GPU must be decoded again, and its file may be gone by now
+            return {0: light_of(on_host(self.pixels[:1])[0])}
+        return {}
 
 
 class EngineChoice(NamedTuple):

@@ -55,10 +55,9 @@ class DecisionRule:
         self.near, self.torn = 0.0, 0.0
         if review:
             has_other_classes = len(self.classes) > 1
-            self.near = np.quantile(
-                np.abs(self.known - calibration.threshold), review / 2 if has_other_classes else review
-            )
-            self.torn = np.quantile(calibration.margins, review / 2) if has_other_classes else 0.0
+            share = review / 2 if has_other_classes else review
+            self.near = np.quantile(np.abs(self.known - calibration.threshold), share)
+            self.torn = np.quantile(calibration.margins, share) if has_other_classes else 0.0
 
     def __call__(self, paths: list[str | None], outputs: Outputs) -> list[Result]:
         scores, probabilities = outputs["score"].astype(float), outputs["probabilities"]

@@ -10,7 +10,7 @@ import numpy as np
 from fobor.bundle.bundle import Bundle
 from fobor.calib.light import light_of
 from fobor.inputs.photos.worker import Failure, attempt
-from fobor.runtime.detector import Scored
+from fobor.runtime.detector import ScoredBatch
 from fobor.serving.rows import Row, frame_of
 from fobor.system.progress import log
 
@@ -46,7 +46,7 @@ class DriftMonitor:
         """The share of the latest photos that did not pass."""
         return sum(islice(reversed(self._rejected), WINDOW)) / max(1, min(WINDOW, len(self._rejected)))
 
-    def observe(self, scored: Scored) -> None:
+    def observe(self, scored: ScoredBatch) -> None:
         if scored.outputs:
             self._observe(
                 scored.bundle, scored.outputs["score"], scored.outputs["probabilities"].argmax(1), scored.lights

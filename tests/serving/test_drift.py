@@ -5,7 +5,7 @@ import pytest
 
 import fobor
 from fobor.bundle.bundle import Bundle
-from fobor.runtime.detector import Scored
+from fobor.runtime.detector import ScoredBatch
 from fobor.serving.drift import DriftMonitor
 from tests.helpers import CLASSES, photo
 from tests.serving.http.test_server import ask, metric
@@ -47,7 +47,7 @@ def run(bundle, *parts, seed=0, live=True):
     for count, unknown, fall in parts:
         scores = np.where(random.random(count) < unknown, random.normal(-4, 1.5, count), random.normal(-fall, 1, count))
         for batch in np.split(scores, count // 4):
-            monitor.observe(Scored([], [], {"score": batch, "probabilities": np.ones((4, 1))}, {}, bundle, None))
+            monitor.observe(ScoredBatch([], [], {"score": batch, "probabilities": np.ones((4, 1))}, [], bundle, None))
     assert calibration.threshold == -1.64
     return monitor.summary()
 
