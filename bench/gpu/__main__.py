@@ -20,11 +20,13 @@ from bench.gpu.engines import Contender, GraphFigures
 from bench.gpu.fp8 import time_linear_layers
 from bench.gpu.peer import time_peer
 from bench.gpu.workload import ON_A_CPU, ON_A_GPU, SMALL, Workload, write_photos
-from bench.seeded import VIT_B16, seeded_model
+from bench.seeded import seeded_model
 from fobor.analysis.isolation import in_new_process
 from fobor.system.machine import gpus, usable_cores
 
-SMALL_VIT = VIT_B16 | {"width": 64, "heads": 2, "hidden": 256, "depth": 6, "out": 32}
+# The image tower of SigLIP 2 ViT-B/16, which is the default backbone.
+VIT_B16 = {"grid": 14, "patch": 16, "width": 768, "heads": 12, "hidden": 3072, "depth": 12, "eps": 1e-6}
+SMALL_VIT = VIT_B16 | {"width": 64, "heads": 2, "hidden": 256, "depth": 6}
 DEFAULT, EXACT, TTA = "default", "--precision fp32", "--tta"
 BUNDLES: dict[str, dict[str, Any]] = {
     DEFAULT: {},
@@ -167,7 +169,7 @@ def main(photos: int | None, task: Path | None, backbone: str | None, small: boo
                 fobor.train(task / "train", scratch / "model", **({"backbone": backbone} if backbone else {})).folder
             )
         else:
-            run.export(seeded_model(scratch / "model", vit, work.classes, work.shots))
+            run.export(seeded_model(scratch / "model", vit, work.classes, work.shots, "siglip"))
         counts = " and ".join(f"{count:,} photos of {size}" for size, count in work.photos.items())
         print(f"\n{', '.join(gpu.name for gpu in gpus()) or 'No GPU'}; {usable_cores()} cores; {counts}")
         contenders = engines.contenders(work.device)

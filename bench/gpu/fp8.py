@@ -14,7 +14,7 @@ from bench.gpu.workload import Workload, best_rate
 
 def time_linear_layers(vit: dict[str, Any], work: Workload) -> dict[str, tuple[float, float]]:
     """For each layer of a block, the milliseconds that one batch takes in fp16 and in FP8."""
-    width, hidden, tokens = vit["width"], vit["hidden"], work.batch * (vit["grid"] ** 2 + 1)
+    width, hidden, tokens = vit["width"], vit["hidden"], work.batch * vit["grid"] ** 2
     layers = {"qkv": (width, 3 * width), "out": (width, width), "up": (width, hidden), "down": (hidden, width)}
     one = torch.ones((), device=work.device)
 

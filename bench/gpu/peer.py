@@ -39,8 +39,8 @@ def time_peer(vit: dict[str, Any], folders: dict[str, Path], work: Workload) -> 
     """For each way of running it, photos a second: of the model alone as "graph", and from the files of each size."""
     on_gpu = work.device == "cuda"
     dtype = torch.float16 if on_gpu else torch.float32
-    shape = {"num_classes": vit["out"], "embed_dim": vit["width"], "depth": vit["depth"], "num_heads": vit["heads"]}
-    eager = timm.create_model("vit_base_patch16_clip_quickgelu_224", **shape).eval().to(work.device, dtype)
+    shape = {"num_classes": work.classes, "embed_dim": vit["width"], "depth": vit["depth"], "num_heads": vit["heads"]}
+    eager = timm.create_model("vit_base_patch16_siglip_224", **shape).eval().to(work.device, dtype)
 
     def label(model: Callable, batches: Any) -> None:
         labels = []
