@@ -51,7 +51,8 @@ def to_srgb(image: Image.Image, info: dict[Any, Any]) -> Image.Image:
     profile, codes = info.get("icc_profile"), info.get("nclx_profile")
     alpha = None
     if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("L", "LA", "La") else "RGBA")
+        mode = "LA" if image.mode in ("L", "LA", "La") else "RGBA"
+        image = image if image.mode == mode else image.convert(mode)
         alpha = image.getchannel("A")
         image = image.convert(image.mode[:-1])
     if image.mode not in ("RGB", "L", "CMYK"):
@@ -63,9 +64,11 @@ def to_srgb(image: Image.Image, info: dict[Any, Any]) -> Image.Image:
         image = image.convert("RGB").filter(table)
     if image.mode != "RGB":
         image = image.convert("RGB")
-    if alpha is not None:
-        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    return image
+    if alpha is None:
+        return image
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=alpha)
+    return white
 
 
 @lru_cache(maxsize=16)

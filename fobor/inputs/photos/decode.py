@@ -7,8 +7,9 @@ import stat
 import struct
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,14 +21,16 @@ from fobor.errors import FoborError, check
 from fobor.inputs.photos import repair
 from fobor.inputs.photos.colour import to_srgb
 from fobor.inputs.photos.depth import SENSOR_WHITES, SIXTEEN_BITS, Extent, Levels, eight_bits, extent_of, is_unit_float
+from fobor.inputs.photos.memory import check_memory
+from fobor.inputs.photos.tiff import Tiff
 
-type Encoded = "str | os.PathLike[str] | bytes"
-type Source = "Encoded | bytearray | IO[bytes] | Image.Image | np.ndarray | Stored"
+type Encoded = str | os.PathLike[str] | bytes
+type Source = Encoded | bytearray | IO[bytes] | Image.Image | np.ndarray | Stored
 
 MAX_PIXELS = 250_000_000
 # Pillow's other formats include EPS, which it reads by running Ghostscript.
 COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
-RARER_FORMATS = ("WEBP", "TIFF", "AVIF", "JPEG2000")
+RARER_FORMATS = ("WEBP", "AVIF", "JPEG2000")
 # A JPEG is decoded at no less than this multiple of the size wanted, which leaves the resize room to antialias.
 DRAFT_HEADROOM = 1.5
 # What makes a picture upright, for each EXIF orientation.
@@ -45,7 +48,7 @@ Tag = ExifTags.Base
 
 @dataclass(frozen=True)
 class Stored:
-    """Pixels as a file stores them, with what it says of them. Those of more than 8 bits are an array."""
+    """Pixels as a file stores them, with what the file says about them. Those of more than 8 bits are an array."""
 
     pixels: Image.Image | np.ndarray
     info: dict[Any, Any] = field(default_factory=dict)
@@ -55,16 +58,17 @@ class Stored:
 
     @classmethod
     def of(cls, image: Image.Image) -> Stored:
+        white, tags = _stated_white(image), getattr(image, "tag_v2", {})
         if not image.mode.startswith(("I", "F")):
             image.load()
-            return cls(image, dict(image.info), orientation(image))
-        white, tags = _stated_white(image), getattr(image, "tag_v2", {})
-        values = np.asarray(image)
+            return cls(image, dict(image.info), orientation(image), white)
         # Pillow inverts a TIFF whose zero is white only up to 8 bits.
         inverted = tags.get(Tag.PhotometricInterpretation) == 0
-        return cls(
-            values, dict(image.info), orientation(image), white if white and values.max() < white else None, inverted
-        )
+        return cls(np.asarray(image), dict(image.info), orientation(image), white, inverted)
+
+    def white_of(self, values: np.ndarray) -> int | None:
+        """The first value past white, if the file states one and these values of it bear that out."""
+        return self.white if self.white and values.max() < self.white else None
 
 
 def decode(source: Source, side: float, levels: Levels = SIXTEEN_BITS) -> Image.Image:
@@ -77,15 +81,15 @@ def decode(source: Source, side: float, levels: Levels = SIXTEEN_BITS) -> Image.
 
 
 def extent(source: Encoded) -> Extent | None:
-    """Of a photo's deep pixels. None, from the header alone, for a photo of 8 bits."""
+    """The range of a photo's values. For a photo of 8 bits it is None, and only the header is read."""
     with _open(source) as image:
-        if not (image.mode.startswith(("I", "F")) or _low_byte_tiles(image)):
+        if not _is_deep(image):
             return None
     stored = _stored(source, 1, None)
     values = np.asarray(stored.pixels)
     if is_unit_float(values) or not np.isfinite(values).all():
         return None
-    return extent_of(values[..., :3] if values.ndim == 3 else values, bool(stored.white))
+    return extent_of(values[..., :3] if values.ndim == 3 else values, bool(stored.white_of(values)))
 
 
 def draft(image: Image.Image, side: float) -> int:
@@ -97,17 +101,12 @@ def draft(image: Image.Image, side: float) -> int:
 
 
 def orientation(image: Image.Image) -> int:
-    """EXIF's 1 to 8. Viewers ignore metadata that they can't read."""
+    """The EXIF orientation, from 1 to 8. As in a viewer, metadata that can't be read is ignored."""
     try:
-        value = image.getexif().get(Tag.Orientation)
+        value = image.orientation if isinstance(image, Tiff) else image.getexif().get(Tag.Orientation)
         return int(value) if value in UPRIGHT else 1
     except Exception:  # Pillow raises every kind of error on damaged EXIF and XMP
         return 1
-
-
-def looks_like_photo(path: str) -> bool:
-    """Whether the file starts as a photo does."""
-    return os.path.isfile(path) and os.access(path, os.R_OK) and filetype.is_image(path)
 
 
 def _stored(source: Source, side: float, levels: Levels) -> Stored:
@@ -123,39 +122,34 @@ def _stored(source: Source, side: float, levels: Levels) -> Stored:
         return _read(source, side, levels)
     except OSError, ValueError, SyntaxError, TypeError, struct.error, _NotAPhotoError:
         with suppress(Exception):  # the first error is the one to report
-            return _read_repaired(source if isinstance(source, bytes) else _start_checked(source), side, levels)
+            return _read_repaired(source, side, levels)
         raise
 
 
 def _read(source: Encoded, side: float, levels: Levels, info: dict[str, Any] | None = None) -> Stored:
     with _open(source) as image:
         image.info.update(info or {})
-        if image.format == "TIFF":
-            _keep_only_orientation(image)
-        elif image.format == "AVIF":
+        if image.format == "AVIF":
             image.info["nclx_profile"] = _colour_codes(source)
+        full_size = image.size
         draft(image, side)
-        low_tiles = levels != SIXTEEN_BITS and _low_byte_tiles(image)
-        white = _stated_white(image) if low_tiles else None
-        stored = Stored.of(image)
-    if not low_tiles:
-        return stored
-    with _open(source) as image:
-        if image.format == "TIFF":
-            _keep_only_orientation(image)
-        image.tile = low_tiles
-        values = np.asarray(stored.pixels).astype(np.uint16) << 8 | np.asarray(image)
-    return replace(stored, pixels=values, white=white if white and values.max() < white else None)
+        check_memory(image, full_size, _is_deep(image))
+        # Bundles of format 1 have always been given only the high bytes of 16-bit colour.
+        if levels == SIXTEEN_BITS or not _byte_tiles(image):
+            return Stored.of(image)
+        white, values = _stated_white(image), image.deep_planes() if isinstance(image, Tiff) else None
+        if values is None:
+            high, low = _byte_tiles(image)
+            with _open(source) as again:
+                image.tile, again.tile = high, low
+                values = np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
+        return Stored(values, dict(image.info), orientation(image), white)
 
 
-def _start_checked(path: str | os.PathLike[str]) -> bytes:
-    """A file's bytes, if it is a JPEG or a PNG. Another kind could be a video of any size."""
-    check(os.path.isfile(path) and filetype.guess_extension(path) in ("jpg", "png", "apng"), "no repair is known")
-    return Path(path).read_bytes()
-
-
-def _read_repaired(data: bytes, side: float, levels: Levels) -> Stored:
-    bare, info = repair.without_metadata(data)
+def _read_repaired(source: Encoded, side: float, levels: Levels) -> Stored:
+    # The kind is checked before the file is read, since it could be a video of any size.
+    check(filetype.guess_extension(source) in ("jpg", "png", "apng"), "only JPEG and PNG files can be repaired")
+    bare, info = repair.without_metadata(source if isinstance(source, bytes) else Path(source).read_bytes())
     try:
         return _read(bare, side, levels, info)
     except OSError:
@@ -182,62 +176,25 @@ def _open(source: Encoded) -> ImageFile.ImageFile:
 def _identify(file: Any) -> ImageFile.ImageFile:
     with suppress(UnidentifiedImageError):
         return Image.open(file, formats=COMMON_FORMATS)
+    with suppress(SyntaxError):
+        return Tiff(file)
     formats = _rarer_formats()
     try:
         return Image.open(file, formats=formats)
     except UnidentifiedImageError:
-        with suppress(SyntaxError):
-            return _tiff_despite_its_metadata(file)
         hint = "" if "HEIF" in formats else ". HEIC needs: pip install pillow-heif"
         raise _NotAPhotoError(
             f"not a JPEG, PNG, WebP, AVIF, HEIC, BMP, GIF or TIFF photo, or its header is damaged{hint}"
         ) from None
 
 
-def _tiff_despite_its_metadata(file: Any) -> ImageFile.ImageFile:
-    """From version 13, Pillow reads a TIFF's EXIF and XMP as it opens the file, and gives up if they are damaged."""
-    from PIL.TiffImagePlugin import TiffImageFile
-
-    class Lenient(TiffImageFile):
-        def getexif(self) -> Image.Exif:
-            exif = Image.Exif()
-            exif[Tag.Orientation] = self.tag_v2.get(Tag.Orientation, 1)
-            return exif
-
-    if isinstance(file, io.BytesIO):
-        file.seek(0)
-    return Lenient(file)
-
-
 @cache
 def _rarer_formats() -> tuple[str, ...]:
-    from PIL.TiffImagePlugin import MM, OPEN_INFO
-
-    # Pillow lists these deep greys only in little-endian order.
-    OPEN_INFO.setdefault((MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
-    OPEN_INFO.setdefault((MM, 1, (1,), 1, (12,), ()), ("I;16", "I;12"))
-    heif: Any = None
-    with suppress(ImportError):
-        import pi_heif  # the same decoder, without the GPL encoder
-
-        heif = pi_heif
-    with suppress(ImportError):
-        import pillow_heif
-
-        heif = pillow_heif
-    if not heif:
-        return RARER_FORMATS
-    heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-    return (*RARER_FORMATS, "HEIF")
-
-
-def _keep_only_orientation(tiff: Any) -> None:
-    """Pillow turns a TIFF upright as it loads it, and would fail then on any damaged EXIF or XMP."""
-    exif = Image.Exif()
-    exif[Tag.Orientation] = orientation(tiff)
-    tiff.info.pop("xmp", None)
-    tiff.tag_v2.pop(Tag.XMLPacket, None)
-    tiff.getexif = lambda: exif
+    for package in ("pillow_heif", "pi_heif"):  # the second is the same decoder, without the GPL encoder
+        with suppress(ImportError):
+            import_module(package).register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+            return (*RARER_FORMATS, "HEIF")
+    return RARER_FORMATS
 
 
 def _colour_codes(avif: Encoded) -> dict[str, int] | None:
@@ -249,7 +206,7 @@ def _colour_codes(avif: Encoded) -> dict[str, int] | None:
 
 def _stated_white(image: Image.Image) -> int | None:
     """The first value past white, where a file of deep pixels says what that is."""
-    if image.format == "PPM" and any(tile[0] == "ppm" for tile in getattr(image, "tile", ())):
+    if any(tile.codec_name == "ppm" and tile.args[-1] < 2**16 - 1 for tile in getattr(image, "tile", ())):
         return 2**16  # its header gave a lower top value, which Pillow scales up
     tags = getattr(image, "tag_v2", {})
     with suppress(TypeError):
@@ -258,17 +215,28 @@ def _stated_white(image: Image.Image) -> int | None:
     return None
 
 
-def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
-    """Of 16-bit colour, Pillow keeps the high bytes. Reading it in the other byte order gives the low ones."""
+def _is_deep(image: ImageFile.ImageFile) -> bool:
+    return image.mode.startswith(("I", "F")) or bool(_byte_tiles(image))
+
+
+def _byte_tiles(image: ImageFile.ImageFile) -> tuple[list[Any], ...]:
+    """For 16-bit colour, Pillow's instructions that read the high bytes and the low bytes. Otherwise it is empty.
+
+    Pillow keeps only the high bytes. Reading the file in the other byte order gives the low ones.
+    """
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-    tiles = []
-    for tile in image.tile:
+    tiles = [
+        tile._replace(codec_name="raw", args="RGB;16B") if (tile[0], tile[3]) == ("ppm", ("RGB", 2**16 - 1)) else tile
+        for tile in image.tile
+    ]
+    swapped = []
+    for tile in tiles:
         mode, *rest = tile.args if isinstance(tile.args, tuple) and tile.args else (tile.args,)
-        if not (isinstance(mode, str) and re.fullmatch("RGB[AX]?;16[BLN]", mode)):
-            return []
-        swapped = mode[:-1] + other[mode[-1]]
-        tiles.append(tile._replace(args=(swapped, *rest) if rest else swapped))
-    return tiles
+        if not (isinstance(mode, str) and re.fullmatch("(RGB[AX]?|[RGBA]);16[BLN]", mode)):
+            return ()
+        mode = mode[:-1] + other[mode[-1]]
+        swapped.append(tile._replace(args=(mode, *rest) if rest else mode))
+    return (tiles, swapped) if tiles else ()
 
 
 def _checked(array: np.ndarray, levels: Levels) -> Image.Image | np.ndarray:
@@ -288,7 +256,7 @@ def _checked(array: np.ndarray, levels: Levels) -> Image.Image | np.ndarray:
 def _shallow(values: np.ndarray, stored: Stored, levels: Levels) -> Image.Image:
     """Deep pixels in 8 bits. Pillow's `convert` would clip them to white."""
     colours = values[..., :3] if values.ndim == 3 else values
-    pixels = eight_bits(colours, levels, stored.white)
+    pixels = eight_bits(colours, levels, stored.white_of(values))
     if stored.inverted:
         pixels = 255 - pixels
     if "transparency" in stored.info:

@@ -1,26 +1,31 @@
-"""Decode workers. They are plain subprocesses: multiprocessing would run the caller's script again in each."""
+"""A pool of processes that decode photos.
 
+They are plain subprocesses. multiprocessing would run the caller's script again in each. loky does not, but one
+crash there fails every job in the pool, and it needs named semaphores, which some containers lack.
+"""
+
+import math
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import batched, chain
 from queue import LifoQueue
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from fobor.errors import check
 from fobor.inputs.photos.decode import Source
+from fobor.inputs.photos.memory import allowance, default_limit
 from fobor.inputs.photos.sources import plain
 from fobor.inputs.photos.worker import Failure, attempt
 from fobor.system.machine import usable_cores
-from fobor.system.streams import batched, in_order
-
-T = TypeVar("T")
+from fobor.system.streams import in_order
 
 TIMEOUT_SECONDS = 60.0
 PHOTOS_A_JOB = 8
@@ -98,12 +103,15 @@ def _stop_all(workers: list[_Worker], owner: int) -> None:
 class DecodePool:
     """Runs a job on many photos, in order. A photo that fails, crashes its worker or hangs gives a Failure.
 
+    `memory_limit` is the most bytes that the photos being decoded may take together. It can be set at any time.
+    Each worker has an equal share. A photo that needs several shares keeps that many workers idle while it is decoded.
     Where no Python can be started, the jobs run on this process's threads, with no guard against a crash or a hang.
     """
 
     def __init__(self, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
         check(workers is None or 1 <= workers <= 256, f"workers is {workers}. Use 1 to 256.")
         self.size, self.timeout = workers or min(usable_cores(), 32), timeout
+        self.memory_limit = default_limit()
         self._isolated = _can_start_python()
         self._create_workers()
 
@@ -111,6 +119,7 @@ class DecodePool:
         self._owner = os.getpid()
         self._workers = [_Worker() for _ in range(self.size)]
         self._threads = ThreadPoolExecutor(self.size, "fobor-decode")
+        self._taking = threading.Lock()
         self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in reversed(self._workers):
             self._idle.put(worker)
@@ -126,14 +135,14 @@ class DecodePool:
         for worker in self._workers[: count if self._isolated else 0]:
             worker.start()
 
-    def map(
+    def map[T](
         self, job: Callable[[Any], T], sources: Iterable[Source], at_once: int = PHOTOS_A_JOB
     ) -> Iterator[T | Failure]:
-        """`job` must be picklable. The workers run two jobs each in front."""
+        """`job` must be picklable. Each worker stays up to two jobs ahead of the reader."""
         self._own_workers()
         if isinstance(sources, list) and len(sources) <= at_once:  # one job gains nothing from another thread
             return iter(self._run(job, list(map(plain, sources))))
-        jobs, work = batched(map(plain, sources), at_once), partial(self._run, job)
+        jobs, work = batched(map(plain, sources), at_once, strict=False), partial(self._run, job)
         return chain.from_iterable(in_order(lambda some: self._threads.submit(work, some), jobs, 2 * self.size))
 
     def close(self) -> None:
@@ -145,9 +154,7 @@ class DecodePool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, job: Callable[[Any], T], sources: list[Source]) -> list[T | Failure]:
-        if not self._isolated:
-            return [attempt(job, source) for source in sources]
+    def _run[T](self, job: Callable[[Any], T], sources: Sequence[Source]) -> list[T | Failure]:
         here = os.getcwd()
         encoded = [
             source if isinstance(source, bytes) else os.path.join(here, source)
@@ -157,14 +164,30 @@ class DecodePool:
         decoded = iter(self._in_worker(job, encoded) if encoded else ())
         return [next(decoded) if isinstance(s, str | bytes | os.PathLike) else attempt(job, s) for s in sources]
 
-    def _in_worker(self, job: Callable[[Any], T], sources: list[Any]) -> list[T | Failure]:
-        worker = self._idle.get()
+    def _in_worker[T](self, job: Callable[[Any], T], sources: list[Any], shares: int = 1) -> list[T | Failure]:
+        allowed = math.ceil(self.memory_limit * shares / self.size)
+        with self._taking:  # two jobs that each held part of their workers would wait for each other
+            workers = [self._idle.get() for _ in range(shares)]
         try:
-            results = worker.ask((job, sources, self.timeout))
+            if self._isolated:
+                results = workers[0].ask((job, sources, self.timeout, allowed, self.memory_limit))
+            else:
+                with allowance.set(allowed):
+                    results = [attempt(job, source) for source in sources]
         finally:
-            self._idle.put(worker)
-        if results is not None:
-            return results
-        if len(sources) == 1:
+            for worker in reversed(workers):
+                self._idle.put(worker)
+        if results is None and len(sources) == 1:
             return [Failure(f"the decoder crashed, or took over {self.timeout:g} s", lasting=False)]
-        return [self._in_worker(job, [source])[0] for source in sources]
+        if results is None:
+            return [self._in_worker(job, [source])[0] for source in sources]
+        return [
+            self._with_more_memory(job, source, result) if isinstance(result, Failure) and result.needed else result
+            for source, result in zip(sources, results, strict=True)
+        ]
+
+    def _with_more_memory[T](self, job: Callable[[Any], T], source: Any, refusal: Failure) -> T | Failure:
+        if refusal.needed > self.memory_limit:
+            advice = f", and the limit is {self.memory_limit / 10**6:.0f} MB. Shrink the photo, or save it as JPEG."
+            return Failure(refusal.cause + advice, lasting=False)
+        return self._in_worker(job, [source], math.ceil(refusal.needed * self.size / self.memory_limit))[0]

@@ -1,4 +1,4 @@
-"""A second try for a JPEG or PNG whose pixels are whole, when Pillow balks at what surrounds them."""
+"""A second try for a JPEG or PNG whose pixels are whole, but whose metadata or ending Pillow refuses."""
 
 import io
 import random
@@ -20,8 +20,7 @@ MID_GREY = (128, 128, 128)
 
 
 def without_metadata(data: bytes) -> tuple[bytes, dict[str, Any]]:
-    """The file with only what its pixels need, and its EXIF and colour profile apart."""
-    check(data.startswith((PNG_START, JPEG_START)), "it is neither a JPEG nor a PNG")
+    """A JPEG or PNG file with only what its pixels need, and separately its EXIF and colour profile."""
     return _bare_png(data) if data.startswith(PNG_START) else _bare_jpeg(data)
 
 

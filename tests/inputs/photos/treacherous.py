@@ -3,6 +3,9 @@
 import ctypes
 import time
 
+from fobor.inputs.photos.decode import decode
+from fobor.inputs.photos.memory import allowance
+
 
 def treacherous(source):
     if source == b"crash":
@@ -10,3 +13,12 @@ def treacherous(source):
     if source == b"hang":
         time.sleep(600)
     return source
+
+
+def greedy(_):
+    return len(bytearray(400 * 10**6))
+
+
+def load_with_allowance(source):
+    decode(source, 32)
+    return allowance.get()
