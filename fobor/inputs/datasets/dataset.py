@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
 from fobor.inputs.datasets.layouts import Classes, Layout, NoClassesError, find_layout, find_splits, unwrapped
 from fobor.inputs.datasets.naming import is_unknown, same_name, words_of
 from fobor.inputs.photos.walk import Walk, is_photo_name, read_lines
+from fobor.system.files import PathLike
 from fobor.system.progress import log
 
 COLUMN_MARKS = (",", ";", "|")

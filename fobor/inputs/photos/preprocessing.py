@@ -1,7 +1,7 @@
 """The one definition of preprocessing: how a picture becomes the square of pixels that a graph takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -13,6 +13,7 @@ from fobor.inputs.photos.depth import SIXTEEN_BITS, Levels
 FRAMES = ("crop", "whole")
 FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 WHOLE_FRAME = (0.0, 0.0, 1.0, 1.0)
+MARGIN_SHARE = 1 / 14
 # A picture that is this many times as tall as it is wide is shortened first, since widening it could fill the memory.
 TALL_STRIP = 100
 # How many pixels of the result a filter reaches to each side. Lanczos reaches furthest.
@@ -46,7 +47,7 @@ def resized(
 class Preprocessing:
     """Resize the short edge to `resize` and keep the central `size` pixels; with frame "whole", squeeze it all in.
 
-    `margin` more pixels on every side, mirrored where the photo ends, give TTA room to turn.
+    `margin` more pixels on every side, mirrored where the photo ends, leave test-time augmentation room to turn it.
     `region` is the part of the photo that counts: left, top, right and bottom, as shares of it.
     `levels` are black and white for photos of more than 8 bits, as training settled them.
     """
@@ -74,6 +75,10 @@ class Preprocessing:
     def side(self) -> int:
         """The side of the square that the graph takes."""
         return self.size + 2 * self.margin
+
+    def with_margin(self) -> Preprocessing:
+        """How training photos are kept: with a margin that test-time augmentation can turn into."""
+        return replace(self, margin=round(MARGIN_SHARE * self.size))
 
     def load(self, source: Source) -> np.ndarray:
         """uint8 [side, side, 3]."""

@@ -1,42 +1,19 @@
-"""Which files under some paths are photos."""
+"""Finding the photos under some paths, and reading the text files in which users list them."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from fobor.bundle.storage import MAX_TEXT_BYTES, PathLike, as_paths
-from fobor.errors import FoborError, check
-from fobor.inputs.photos.decode import looks_like_photo
+import filetype
 
-SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".mpo",
-        ".png",
-        ".apng",
-        ".webp",
-        ".avif",
-        ".heic",
-        ".heif",
-        ".hif",
-        ".bmp",
-        ".gif",
-        ".tif",
-        ".tiff",
-        ".jp2",
-        ".ppm",
-        ".pgm",
-        ".pbm",
-        ".pnm",
-    ]
-)
-SYSTEM_FOLDERS = frozenset(
-    {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
-)
+from fobor.errors import FoborError, check
+from fobor.system.files import MAX_TEXT_BYTES, PathLike, as_paths
+
+PHOTO_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|avif|hei[cf]|hif|bmp|gif|tiff?|jp2|p[pgbn]m)", re.I)
+SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 SORTED_MARK = ".fobor-sorted"
 # A folder that holds one of these is fobor's own output: sorted copies, or a model with its reduced photos.
 OWN_MARKS = (SORTED_MARK, "backbone.safetensors")
@@ -47,6 +24,28 @@ def is_passed_over(folder: str) -> bool:
     name = os.path.basename(folder)
     is_own = any(os.path.exists(os.path.join(folder, mark)) for mark in OWN_MARKS)
     return name.startswith(".") or name in SYSTEM_FOLDERS or is_own
+
+
+def check_exists(path: PathLike) -> None:
+    """`os.path.exists` would call a path missing when it is only forbidden."""
+    try:
+        os.lstat(path)
+    except PermissionError:
+        raise forbidden(path) from None
+    except OSError, ValueError:
+        raise FoborError(f"{path} does not exist.") from None
+
+
+def forbidden(path: PathLike) -> FoborError:
+    return FoborError(f"{path} can't be read: permission denied. Let this user read it and the folders above it.")
+
+
+def may_be_folder(entry: os.DirEntry[str]) -> bool:
+    """A link to a forbidden place counts as a folder, so that the attempt to list it reports the cause."""
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        return isinstance(error, PermissionError)
 
 
 class Walk:
@@ -61,18 +60,19 @@ class Walk:
     ) -> None:
         self.paths, self.also = as_paths(paths), also
         self.skipped: Counter[str] = Counter()
+        self.forbidden: list[str] = []  # the folders that this user may not list
         for path in self.paths if must_exist else ():
-            check(os.path.lexists(path), f"{path} does not exist.")
+            check_exists(path)
 
     def __iter__(self) -> Iterator[str]:
         self.skipped.clear()
+        self.forbidden.clear()
         folders: set[str] = set()
         named: set[tuple[str, str]] = set()
         for path in self.paths:
             if os.path.isdir(path):
                 yield from self._tree(path, folders, named)
-                continue
-            if _is_new(path, folders, named):
+            elif _is_new(path, folders, named):
                 yield path
 
     def _tree(self, root: str, folders: set[str], named: set[tuple[str, str]]) -> Iterator[str]:
@@ -83,34 +83,26 @@ class Walk:
             if real in folders:
                 continue
             folders.add(real)
-            files: list[str] = []
-            children: list[str] = []
-            links: set[str] = set()
             try:
-                with os.scandir(folder) as entries:
-                    for entry in entries:
-                        if entry.is_symlink():
-                            links.add(entry.name)
-                        is_folder = os.path.isdir(entry) if entry.name in links else entry.is_dir()
-                        (children if is_folder else files).append(entry.name)
-            except OSError:
+                with os.scandir(folder) as listing:
+                    entries = sorted((entry.name, may_be_folder(entry), entry.is_symlink()) for entry in listing)
+            except OSError as error:
+                self.forbidden += [folder] if isinstance(error, PermissionError) else []
                 yield folder
                 continue
-            files.sort()
-            for name in files:
-                if (real, name) in named:
-                    continue
+            children = []
+            for name, is_folder, is_link in entries:
                 path = os.path.join(folder, name)
-                if not (_is_photo(folder, name) or (name.lower().endswith(self.also) and name[0] != ".")):
-                    self.skipped["hidden" if name.startswith(".") else Path(name).suffix.lower() or "no suffix"] += 1
-                elif name not in links or not os.path.exists(path) or _is_new(path, folders, named):
-                    yield path
-            for name in sorted(children, reverse=True):
-                child = os.path.join(folder, name)
-                if is_passed_over(child):
+                if is_folder and is_passed_over(path):
                     self.skipped["hidden or system folder"] += 1
-                elif not (os.path.islink(child) and Path(real).is_relative_to(os.path.realpath(child))):
-                    waiting.append(child)  # a link to a folder above is a loop, and would pull in its other contents
+                elif is_folder:
+                    # A link to a folder above is a loop, and would pull in that folder's other contents.
+                    children += [] if is_link and Path(real).is_relative_to(os.path.realpath(path)) else [path]
+                elif not (_is_photo(folder, name) or (name.lower().endswith(self.also) and name[0] != ".")):
+                    self.skipped["hidden" if name.startswith(".") else Path(name).suffix.lower() or "no suffix"] += 1
+                elif _is_new(path, folders, named) if is_link and os.path.exists(path) else (real, name) not in named:
+                    yield path
+            waiting += reversed(children)
 
     def describe_skipped(self) -> str:
         """Such as "3 .pdf, 1 hidden"."""
@@ -118,7 +110,7 @@ class Walk:
 
 
 def _is_new(path: str, folders: set[str], named: set[tuple[str, str]]) -> bool:
-    """Whether the file that a path or a link leads to is neither in a walked folder nor `named`, which it joins."""
+    """Whether the file that a path or a link leads to has not been met yet. It is then added to `named`."""
     folder, name = os.path.split(path)
     leads_on = os.path.islink(path) and os.path.exists(path)
     place = os.path.split(os.path.realpath(path)) if leads_on else (os.path.realpath(folder), name)
@@ -129,32 +121,43 @@ def _is_new(path: str, folders: set[str], named: set[tuple[str, str]]) -> bool:
 
 
 def is_photo_name(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in SUFFIXES
+    return bool(PHOTO_SUFFIX.fullmatch(os.path.splitext(path)[1]))
 
 
 def _is_photo(folder: str, name: str) -> bool:
-    if name.startswith("."):
-        return False
-    if is_photo_name(name):
-        return True
-    suffix = os.path.splitext(name)[1]
+    suffix, path = os.path.splitext(name)[1][1:], os.path.join(folder, name)
+    if name.startswith(".") or (suffix.isalnum() and not suffix.isdigit()):
+        return is_photo_name(name) and not name.startswith(".")
     # "IMG_0042" and "scan 2024.05.01 front" have no real suffix, so their content decides.
-    return not (suffix[1:].isalnum() and not suffix[1:].isdigit()) and looks_like_photo(os.path.join(folder, name))
+    try:
+        return os.path.isfile(path) and filetype.is_image(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)  # it may be a photo, so it gets an error row
 
 
-def read_text(path: PathLike) -> str:
+def as_text(name: str) -> str:
+    """A file name as users' text files spell it. Most names are UTF-8, even where the locale is not."""
+    with suppress(UnicodeError):
+        return os.fsencode(name).decode()
+    return name
+
+
+def as_file_name(text: str) -> str:
+    """The file name whose bytes are this text in UTF-8, whatever the locale is."""
+    return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
+def read_text(path: PathLike, errors: str = "strict") -> str:
     """A text file that a user wrote."""
     check(os.stat(path).st_size <= MAX_TEXT_BYTES, f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB. Split it.")
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        check("\0" not in text, "")
-    except UnicodeDecodeError, FoborError:
-        raise FoborError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return text
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := Path(path).read_text(encoding="utf-8-sig", errors=errors)):
+            return text
+    raise FoborError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
 def read_lines(path: PathLike) -> list[str]:
-    """The lines of a text file that a user wrote, less the empty ones."""
+    """The lines of a text file that a user wrote, without the empty ones."""
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
@@ -162,10 +165,11 @@ def locate(line: str, folder: PathLike) -> str | None:
     """The file that a line of a list means, quoted or not, from here or else from `folder`. None for a comment."""
     bare = line[1:-1] if len(line) > 1 and line[0] == line[-1] in "\"'" else line
     forms = [line, os.path.expanduser(bare), bare.replace("\\", "/")]
+    forms += map(as_file_name, tuple(forms))
     existing = next(filter(os.path.lexists, forms + [os.path.join(folder, form) for form in forms]), None)
-    return existing or (None if line.startswith("#") else bare)
+    return existing or (None if line.startswith("#") else as_file_name(bare))
 
 
 def read_path_list(path: PathLike) -> list[str]:
-    """One path a line."""
+    """The paths in a file that has one a line."""
     return [found for line in read_lines(path) if (found := locate(line, os.path.dirname(path)))]
