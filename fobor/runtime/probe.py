@@ -42,7 +42,7 @@ class Probe:
     def __init__(self, bundle: Bundle) -> None:
         self.files, self.tolerance = bundle.files, bundle.manifest.probe_tolerance
         try:
-            self.expected = load_file(bundle.folder / PROBE)
+            self.expected = load_file(bundle.path(PROBE))
             self.pixels = self.expected.pop(INPUT)
             side, count = bundle.manifest.preprocessing.side, len(self.expected["score"])
             check(count > 0 and self.pixels.shape == (count, side, side, 3), "")

@@ -81,7 +81,7 @@ def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Ite
             resources["GPU"] if kind == "cuda" else max(1, resources.get("CPU", 1) // loading.get("threads", 1))
         )
         cores = loading.get("threads", 1) if kind == "cpu" else max(1, min(16, int(resources.get("CPU", 1)) // actors))
-        contents = [ray.put({name: (bundle.folder / name).read_bytes() for name in (*_flat(bundle), BUNDLES.manifest)})]
+        contents = [ray.put({name: bundle.path(name).read_bytes() for name in (*_flat(bundle), BUNDLES.manifest)})]
         arguments = (contents, {"workers": cores, "threads": cores, "throughput": True, **loading, "device": kind})
         used = {"engine": "no engine", "device": kind, "precision": bundle.manifest.precision}
 

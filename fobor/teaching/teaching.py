@@ -112,7 +112,7 @@ def teach(
         _review(fitted, bounded.names[bounded.lessons > len(old.changes)].tolist())
 
         def write(folder: Path) -> None:
-            compose(folder, opened.folder / ENCODER_GRAPH, fitted.head, encoder.probe.pixels, encoder.probe_features)
+            compose(folder, opened.path(ENCODER_GRAPH), fitted.head, encoder.probe.pixels, encoder.probe_features)
             (folder / SUPPORT).write_bytes(bounded.to_bytes())
 
         new = replace(

@@ -67,9 +67,7 @@ class Graph:
             return whole if outputs == SERVED else replace(whole, engine_file=None)
         head_id = digest(bundle.files[HEAD_GRAPH], bundle.files[HEAD_WEIGHTS])
         whole = replace(whole, engine_file=None)
-        return replace(
-            whole, parts=(cls.encoder_of(bundle), replace(whole, path=bundle.folder / HEAD_GRAPH, id=head_id))
-        )
+        return replace(whole, parts=(cls.encoder_of(bundle), replace(whole, path=bundle.path(HEAD_GRAPH), id=head_id)))
 
     @classmethod
     def encoder_of(cls, bundle: Bundle) -> Self:
@@ -83,7 +81,7 @@ class Graph:
     def _described(cls, bundle: Bundle, file: str, name: str, outputs: tuple[str, ...]) -> Self:
         manifest = bundle.manifest
         return cls(
-            bundle.folder / file,
+            bundle.path(file),
             name,
             outputs,
             manifest.preprocessing.side,
@@ -92,7 +90,7 @@ class Graph:
             manifest.encoder,
             manifest.head,
             manifest.probe_tolerance,
-            bundle.folder / TRT_ENGINE if TRT_ENGINE in bundle.files else None,
+            bundle.path(TRT_ENGINE) if TRT_ENGINE in bundle.files else None,
             manifest.engine_built_for,
         )
 
