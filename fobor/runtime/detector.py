@@ -85,7 +85,7 @@ class Detector:
         self, folder: Path, pool: DecodePool, choice: EngineChoice, top: int, review: float, bgr: bool
     ) -> None:
         self.pool, self.choice, self.top, self._review, self.bgr = pool, choice, top, review, bgr
-        self.refresh_failure = ""
+        self.refresh_failure, self._stays_warm = "", False
         self._failed_stamp: object = None
         self._retry_at, self._was_forked, self._loading = 0.0, False, threading.RLock()
         self._loaded = self._load(Bundle.open(folder))
@@ -133,17 +133,16 @@ class Detector:
             f"{bundle.folder} does not look at each patch, so it can't say where. Export it with --inspect.",
         )
         rule, preprocessing = DecisionRule(bundle.manifest, self.top, self._review), bundle.manifest.preprocessing
-        if running and (running.bundle.graph_id, running.batcher.loader.preprocessing) == (
-            bundle.graph_id,
-            preprocessing,
-        ):
+        is_same_graph = running and running.bundle.graph_id == bundle.graph_id
+        if running and is_same_graph and running.bundle.manifest.preprocessing == preprocessing:
             return LoadedBundle(bundle, rule, running.batcher)
         device, engine, options, outputs = self.choice
         self.pool.start(self.pool.size if options.throughput else 1)
         loader = Loader(preprocessing, self.pool)
-        return LoadedBundle(
-            bundle, rule, Batcher(loader, ServingPool(bundle, device, engine, options, loader, outputs))
-        )
+        engines = ServingPool(bundle, device, engine, options, loader, outputs)
+        if self._stays_warm:
+            engines.warm_up()
+        return LoadedBundle(bundle, rule, Batcher(loader, engines))
 
     def refresh(self) -> bool:
         """Switch to the bundle that is in the folder now, if it is another one. Returns whether it did.
@@ -227,6 +226,11 @@ class Detector:
     def threshold(self) -> float:
         return self.bundle.manifest.calibration.threshold
 
+    @property
+    def revision(self) -> str:
+        """Names the bundle that scores new photos. Each result has the revision that gave it."""
+        return self.bundle.revision
+
     def describe(self) -> dict[str, str]:
         """The engine, device and precision really used."""
         return dict(self._running().batcher.engines.description)
@@ -260,10 +264,8 @@ class Detector:
         An iterator's photos are copied as they come, unless the caller knows that they are `settled` and won't change.
         """
         many, loaded = as_many(photos), self._running()
-        size, taken = (
-            loaded.batcher.engines.batch_size,
-            self._taken(many, settled or isinstance(many, list | tuple), bgr),
-        )
+        size = loaded.batcher.engines.batch_size
+        taken = self._taken(many, settled or isinstance(many, list | tuple), bgr)
         return in_order(loaded.submit, batched(taken, size), loaded.batcher.window // size)
 
     def submit(self, photos: Sequence[Source]) -> list[Future[ScoredBatch]]:
@@ -283,13 +285,16 @@ class Detector:
 
     def results(self, scored: ScoredBatch) -> list[Result]:
         rows = list(zip(scored.paths, scored.failures, strict=True))
-        judged = iter(
-            scored.rule([path for path, failure in rows if not failure], scored.outputs) if scored.outputs else ()
-        )
-        return [Result(path, "error", error=failure.cause) if failure else next(judged) for path, failure in rows]
+        readable, revision = [path for path, failure in rows if not failure], scored.bundle.revision
+        judged = iter(scored.rule(readable, scored.outputs, revision) if scored.outputs else ())
+        return [
+            Result(path, "error", error=failure.cause, revision=revision) if failure else next(judged)
+            for path, failure in rows
+        ]
 
     def warm_up(self) -> None:
-        """Compile and allocate now, so that no later batch waits. For servers and benchmarks."""
+        """Compile and allocate now, so that no later batch waits. `refresh` then does so before it switches."""
+        self._stays_warm = True
         self.pool.start(self.pool.size)
         self._running().batcher.engines.warm_up()
 

@@ -1,6 +1,6 @@
 """What is said about one photo, and how a graph's outputs become that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -20,10 +20,12 @@ class Result:
     """`label` is the best class, for an unknown photo too. A higher `score` is more known.
 
     `percentile` is the share of known photos, 0 to 100, that score lower. `top` holds the best classes with their
-    probabilities, if more than one was asked for. An error has only its `path` and `error`.
+    probabilities, if more than one was asked for. An error has only its `path`, `error` and `revision`.
 
     Where they were asked for, `map` says how unfamiliar each place is, row by row. A usual known photo's stays
     under 1. `box` is the worst region's left, top, right and bottom, as shares of the photo.
+
+    `revision` names the bundle that gave the result.
     """
 
     path: str | None
@@ -35,6 +37,7 @@ class Result:
     top: tuple[tuple[str, float], ...] = ()
     box: Box | None = None
     map: tuple[tuple[float, ...], ...] | None = None
+    revision: str | None = field(default=None, compare=False)
 
 
 class DecisionRule:
@@ -59,7 +62,7 @@ class DecisionRule:
             self.near = np.quantile(np.abs(self.known - calibration.threshold), share)
             self.torn = np.quantile(calibration.margins, share) if has_other_classes else 0.0
 
-    def __call__(self, paths: list[str | None], outputs: Outputs) -> list[Result]:
+    def __call__(self, paths: list[str | None], outputs: Outputs, revision: str | None = None) -> list[Result]:
         scores, probabilities = outputs["score"].astype(float), outputs["probabilities"]
         best = probabilities.argmax(1)
         clearance = scores - self.thresholds[best]
@@ -73,9 +76,21 @@ class DecisionRule:
         columns = (array.tolist() for array in (finite, verdicts, best, scores, percentiles))
         maps = outputs.get(UNFAMILIAR, [None] * len(paths))
         return [
-            Result(path, verdict, self.classes[label], score, percentile, None, self._top(row), *self._where(values))
+            Result(
+                path,
+                verdict,
+                self.classes[label],
+                score,
+                percentile,
+                None,
+                self._top(row),
+                *self._where(values),
+                revision,
+            )
             if is_finite
-            else Result(path, "error", error="its score is not finite. Export with --precision fp32.")
+            else Result(
+                path, "error", error="its score is not finite. Export with --precision fp32.", revision=revision
+            )
             for path, row, values, is_finite, verdict, label, score, percentile in zip(
                 paths, probabilities, maps, *columns, strict=True
             )
