@@ -29,9 +29,9 @@ def with_threshold(folder, threshold, **fields):
 
 
 @contextmanager
-def serving(bundle, *options):
+def serving(bundle, *options, program=("-m", "fobor")):
     """`fobor serve` on a free port of the loopback. Gives its process and that port."""
-    command = [sys.executable, "-m", "fobor", "serve", bundle, *map(str, options), "--port", "0"]
+    command = [sys.executable, *program, "serve", bundle, *map(str, options), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process, int(next(found[1] for line in process.stderr if (found := re.search(r":(\d+), ", line))))

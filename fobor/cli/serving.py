@@ -88,6 +88,7 @@ def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | 
 @click.option(
     "--max-queue", type=int, help="Refuse requests with 503 while this many photos wait. Default: 128 on a CPU."
 )
+@click.option("--decode-megabytes", type=float, help="The memory that all photos being decoded share. Default: 800.")
 @result_options
 @engine_options
 def serve(bundle: str, **options: Any) -> None:

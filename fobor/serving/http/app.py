@@ -19,17 +19,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fobor.errors import FoborError
-from fobor.runtime.detector import Detector
-from fobor.runtime.results import Result
+from fobor.runtime.detector import RETRY_SECONDS, Detector
 from fobor.serving.drift import DriftMonitor
-from fobor.serving.http.description import describe
-from fobor.serving.http.uploads import check_length, read_photos
+from fobor.serving.http.description import Answer, Health, Refusal, describe
+from fobor.serving.http.uploads import Upload, Uploads, busy
 from fobor.system.progress import log
 
 REFRESH_SECONDS = 0.5
-UPLOAD_SECONDS = 60
 
-Endpoint = Callable[[Request], Awaitable[Response]]
+type Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def is_loopback(host: str) -> bool:
@@ -43,18 +41,22 @@ def _json(content: object, status: int = 200) -> Response:
 
 
 class Service:
-    """`waiting` counts the photos that have been let in and not yet answered, and an upload as one."""
+    """`waiting` counts the photos that have arrived whole and have not been answered yet."""
 
     def __init__(self, detector: Detector, token: str | None, max_bytes: int, max_queue: int) -> None:
-        self.detector, self.token, self.max_bytes, self.max_queue = detector, token, max_bytes, max_queue
+        self.detector, self.token, self.uploads, self.max_queue = detector, token, Uploads(max_bytes), max_queue
         self.waiting, self.drift, self.registry = 0, DriftMonitor(live=True), prometheus.CollectorRegistry()
         own: dict[str, Any] = {"namespace": "fobor", "registry": self.registry}
         self._verdicts = prometheus.Counter("photos", "Photos scored, by verdict.", ["verdict"], **own)
         self._refusals = prometheus.Counter("refusals", "Requests refused, by status.", ["status"], **own)
         self._seconds = prometheus.Histogram("request_seconds", "From a request's start to its results.", **own)
         self._reloads = prometheus.Counter("bundle_changes", "Times that a changed bundle was taken up.", **own)
+        self._bundle = prometheus.Info("bundle", "The revision of the bundle that answers.", **own)
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "waiting_photos": ("Photos that have not been answered yet.", lambda: self.waiting),
+            "upload_bytes": ("The memory that requests' bodies take.", lambda: self.uploads.held_bytes),
+            "engine_up": ("0 while no engine runs.", lambda: not self.detector.engine_failure),
+            "bundle_stale": ("1 while a changed bundle does not load.", lambda: bool(self.detector.refresh_failure)),
             "threshold": ("The bundle's threshold.", lambda: self.detector.threshold),
             "drift": ("1 if recent photos have drifted, which `fobor teach` mends.", lambda: bool(self.drift.alarm)),
             "rejected_share": ("The share of recent photos that were unknown.", lambda: self.drift.rejected),
@@ -70,45 +72,50 @@ class Service:
             Route("/metrics", self._guarded(self._metrics)),
             Route("/openapi.json", self._description),
         ]
-        return Starlette(routes=routes, exception_handlers={HTTPException: self._refuse}, lifespan=self._following)
+        return Starlette(routes=routes, exception_handlers={HTTPException: self._refuse}, lifespan=self._lifespan)
 
     async def _predict(self, request: Request) -> Response:
         started = time.perf_counter()
-        check_length(request, self.max_bytes)
-        if self.waiting >= self.max_queue:
-            raise HTTPException(503, "Too many photos are waiting. Try again shortly.", {"Retry-After": "1"})
-        self.waiting += (held := 1)
-        try:
-            names, photos = zip(
-                *await asyncio.wait_for(read_photos(request, self.max_bytes), UPLOAD_SECONDS), strict=True
-            )
-            self.waiting += (held := len(photos)) - 1
-            results = await self._score(photos)
-        except TimeoutError:
-            raise HTTPException(408, f"The body took over {UPLOAD_SECONDS} s.", {"Connection": "close"}) from None
-        finally:
-            self.waiting -= held
+        self._check_queue()
+        async with self.uploads.read(request) as photos:
+            try:
+                self._check_queue()
+                answer = await self._answer(photos)
+            finally:
+                photos.clear()  # an exception's traceback would keep them
         self._seconds.observe(time.perf_counter() - started)
-        return _json({"results": [replace(result, path=name) for name, result in zip(names, results, strict=True)]})
+        return _json(answer)
 
-    async def _score(self, photos: tuple[bytes, ...]) -> list[Result]:
-        futures = self.detector.submit(photos)
-        results = []
+    def _check_queue(self) -> None:
+        if self.waiting >= self.max_queue:
+            raise busy("Too many photos are waiting.")
+
+    async def _answer(self, photos: list[Upload]) -> Answer:
+        self.waiting += len(photos)
         try:
-            for scored in await asyncio.gather(*map(asyncio.wrap_future, futures)):
-                results += self.detector.results(scored)
-                self.drift.observe(scored)
+            batches = await asyncio.gather(
+                *map(asyncio.wrap_future, self.detector.submit([data for _, data in photos]))
+            )
         except FoborError as error:
             log.error("%s", error)
             raise HTTPException(500, "The engine has failed. The server's log says why.") from None
+        finally:
+            self.waiting -= len(photos)
+        results = []
+        for batch in batches:
+            results += self.detector.results(batch)
+            self.drift.observe(batch)
         for result in results:
             self._verdicts.labels(result.verdict).inc()
-        return results
+        named = [replace(result, path=name) for (name, _), result in zip(photos, results, strict=True)]
+        return Answer(named, batches[0].bundle.revision)
 
     async def _health(self, _request: Request) -> Response:
-        return _json({"status": "ok"})
+        is_down, is_stale = bool(self.detector.engine_failure), bool(self.detector.refresh_failure)
+        return _json(Health("down" if is_down else "ok", self.detector.revision, is_stale), 503 if is_down else 200)
 
     async def _metrics(self, _request: Request) -> Response:
+        self._bundle.info({"revision": self.detector.revision})
         return Response(prometheus.generate_latest(self.registry), media_type="text/plain; version=0.0.4")
 
     async def _description(self, _request: Request) -> Response:
@@ -132,23 +139,27 @@ class Service:
     async def _refuse(self, _request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         self._refusals.labels(error.status_code).inc()
-        response = _json({"error": error.detail}, error.status_code)
+        response = _json(Refusal(error.detail), error.status_code)
         response.headers.update(error.headers or {})
         return response
 
     @asynccontextmanager
-    async def _following(self, _app: Starlette) -> AsyncIterator[None]:
-        """Take up the bundle's changes. The new engines load beside the old ones, which go on serving meanwhile."""
-
-        async def follow() -> None:
-            while True:
-                await asyncio.sleep(REFRESH_SECONDS)
-                if await asyncio.to_thread(self.detector.refresh):
-                    self._reloads.inc()
-
-        task = asyncio.create_task(follow())
+    async def _lifespan(self, _app: Starlette) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._maintain())
         yield
         task.cancel()
+
+    async def _maintain(self) -> None:
+        """Take up the bundle's changes, and restart a failed engine even if a load balancer sends no more requests."""
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            if await asyncio.to_thread(self.detector.refresh):
+                self._reloads.inc()
+            if self.detector.engine_failure:
+                try:
+                    await asyncio.to_thread(self.detector.warm_up)
+                except FoborError:
+                    await asyncio.sleep(RETRY_SECONDS)
 
 
 def _is_local(authority: str) -> bool:

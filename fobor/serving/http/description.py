@@ -1,6 +1,10 @@
-"""The endpoint's OpenAPI description."""
+"""The endpoint's answers, and the OpenAPI description that is made from them.
 
-from typing import Any
+FastAPI would not write this for us. It describes only bodies that it parses itself, and it reads those whole before any
+limit applies. It would also add pydantic to the serving install and to its start-up time.
+"""
+
+from typing import Any, Literal
 
 import msgspec
 
@@ -9,46 +13,71 @@ from fobor.serving.http.uploads import MAX_PHOTOS
 from fobor.system.version import __version__
 
 BYTES = {"type": "string", "format": "binary"}
+BASE64 = {"type": "string", "contentEncoding": "base64"}
 REFUSALS = {
-    "400": "The request holds no photo or too many, or its form can't be read.",
+    "400": "The request holds no photo or too many, or its form or JSON can't be read.",
     "408": "The body took too long to arrive.",
     "413": "The body is too large.",
-    "503": "Too many photos are waiting. Try again after Retry-After seconds.",
+    "500": "No engine runs.",
+    "503": "Too many photos or uploads are waiting. Try again after Retry-After seconds.",
 }
 
 
-def _json(description: str, **properties: Any) -> dict[str, Any]:
-    schema = {"type": "object", "properties": properties, "required": list(properties)}
-    return {"description": description, "content": {"application/json": {"schema": schema}}}
+class Answer(msgspec.Struct):
+    """A result for each photo, in order, and the revision of the bundle that gave them all."""
+
+    results: list[Result]
+    revision: str
+
+
+class Health(msgspec.Struct):
+    """The status is "down" while no engine runs. `stale` is true while a changed bundle does not load."""
+
+    status: Literal["ok", "down"]
+    revision: str
+    stale: bool
+
+
+class Refusal(msgspec.Struct):
+    error: str
+
+
+def _responses(schema: dict[str, Any], meanings: dict[str, str]) -> dict[str, Any]:
+    content = {"application/json": {"schema": schema}}
+    return {status: {"description": meaning, "content": content} for status, meaning in meanings.items()}
+
+
+def _photos(item: dict[str, str]) -> dict[str, Any]:
+    photos = {"type": "array", "items": item, "minItems": 1, "maxItems": MAX_PHOTOS}
+    return {"schema": {"type": "object", "properties": {"photos": photos}, "required": ["photos"]}}
 
 
 def describe(needs_token: bool) -> dict[str, Any]:
-    (results,), schemas = msgspec.json.schema_components([list[Result]], ref_template="#/components/schemas/{name}")
-    guard = {"401": "The token is missing or wrong."} if needs_token else {"403": "The Host header is not a local one."}
-    guarded, refused = (
-        {status: _json(why, error={"type": "string"}) for status, why in table.items()} for table in (guard, REFUSALS)
+    (answer, health, refusal), schemas = msgspec.json.schema_components(
+        [Answer, Health, Refusal], ref_template="#/components/schemas/{name}"
     )
-    files = {"type": "array", "items": BYTES, "minItems": 1, "maxItems": MAX_PHOTOS}
-    form = {"type": "object", "properties": {"photos": files}, "required": ["photos"]}
-    bodies = {"application/octet-stream": {"schema": BYTES | {"minLength": 1}}, "multipart/form-data": {"schema": form}}
+    guard = {"401": "The token is missing or wrong."} if needs_token else {"403": "The Host header is not a local one."}
+    bodies = {
+        "application/octet-stream": {"schema": BYTES | {"minLength": 1}},
+        "multipart/form-data": _photos(BYTES),
+        "application/json": _photos(BASE64),
+    }
     predict = {
         "summary": "Name each photo's class, or call it unknown.",
         "requestBody": {"required": True, "content": bodies},
-        "responses": {
-            "200": _json('A result for each photo, in order. One that is unreadable is an "error".', results=results),
-            **refused,
-            **guarded,
-        },
+        "responses": _responses(answer, {"200": 'A photo that is unreadable has the verdict "error".'})
+        | _responses(refusal, REFUSALS | guard),
     }
-    health = {"summary": "Whether it serves.", "responses": {"200": _json("It does.", status={"const": "ok"})}}
+    states = _responses(health, {"200": "It does.", "503": REFUSALS["500"]})
     text = {"description": "In Prometheus's text format.", "content": {"text/plain": {"schema": {"type": "string"}}}}
+    metrics = {"summary": "Counts, times and drift.", "responses": {"200": text} | _responses(refusal, guard)}
     return {
         "openapi": "3.1.0",
         "info": {"title": "fobor", "version": __version__},
         "paths": {
             "/predict": {"post": predict},
-            "/health": {"get": health | {"security": []}},
-            "/metrics": {"get": {"summary": "Counts, times and drift.", "responses": {"200": text, **guarded}}},
+            "/health": {"get": {"summary": "Whether it serves.", "responses": states, "security": []}},
+            "/metrics": {"get": metrics},
         },
         "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
         "security": [{"token": []}] if needs_token else [],

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +15,6 @@ from fobor.system.progress import log
 from fobor.system.signals import handling
 
 SHORTEST_TOKEN = 8
-DRAIN_SECONDS = 60
 
 
 def serve(
@@ -25,17 +25,18 @@ def serve(
     token: str | None = None,
     max_megabytes: float = 32,
     max_queue: int | None = None,
+    decode_megabytes: float = 800,
     stop: threading.Event | None = None,
     **loading: Any,
 ) -> None:
     """Answer requests until SIGTERM, Ctrl-C or `stop`, and then finish those that have begun.
 
+    It blocks its caller, also inside a running asyncio loop, as in Jupyter.
     `token` defaults to the variable FOBOR_TOKEN. The other keywords are `Detector.load`'s.
     """
     require("server", "starlette", "uvicorn", "python_multipart", "prometheus_client")
-    import uvicorn
-
     from fobor.serving.http.app import Service, is_loopback
+    from fobor.serving.http.connections import Server
 
     token, stop = (token or os.environ.get("FOBOR_TOKEN", "")).strip(), stop or threading.Event()
     check(
@@ -50,26 +51,30 @@ def serve(
     check(0 <= port <= 65535, f"the port is {port}. Use 1 to 65535, or 0 for any free one.")
     check(0 < max_megabytes <= 1000, f"max-megabytes is {max_megabytes:g}. Use up to 1000.")
     check(max_queue is None or max_queue >= 1, f"max-queue is {max_queue}. Use 1 or more.")
+    check(1 <= decode_megabytes <= 10**6, f"decode-megabytes is {decode_megabytes:g}. Use 1 to 1000000.")
     with ExitStack() as stack:
         listener = stack.enter_context(_bound(host, port))
         detector = stack.enter_context(Detector.given(bundle, loading, throughput=False))
+        stack.callback(setattr, detector.pool, "memory_limit", detector.pool.memory_limit)
+        detector.pool.memory_limit = min(detector.pool.memory_limit, round(decode_megabytes * 1e6))
         detector.warm_up()
         service = Service(detector, token, round(max_megabytes * 1e6), max_queue or max(128, 4 * detector.batch_size))
-        options = {"log_level": "warning", "server_header": False, "timeout_graceful_shutdown": DRAIN_SECONDS}
-        server = uvicorn.Server(uvicorn.Config(service.app(), access_log=False, ws="none", **options))  # type: ignore[arg-type]
+        server = Server(service.app())
 
-        def end() -> None:
-            stop.wait()
+        def end(number: int) -> None:
+            server.force_exit = server.should_exit and number == signal.SIGINT  # a second Ctrl-C does not wait
             server.should_exit = True
 
-        threading.Thread(target=end, daemon=True).start()
-        stack.callback(stop.set)
-        # uvicorn raises the signal again once it has drained, which would otherwise end the process with an error.
-        stack.enter_context(handling((signal.SIGINT, signal.SIGTERM), lambda _: stop.set()))
-        listener.listen(server.config.backlog)
+        stack.enter_context(handling((signal.SIGINT, signal.SIGTERM), end))
+        listener.listen()
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         log.info("Serving %s at %s, with %s.", detector.bundle.folder.name, address, detector.describe()["engine"])
-        server.run([listener])
+        # The server has a thread of its own, since this one may be running an event loop already.
+        running = stack.enter_context(ThreadPoolExecutor(1, "fobor-server")).submit(server.run, [listener])
+        stack.callback(end, signal.SIGTERM)
+        while not (stop.is_set() or wait([running], 0.1).done):
+            pass
+    running.result()
 
 
 def _bound(host: str, port: int) -> socket.socket:
