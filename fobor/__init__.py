@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # Each is imported when first used, with the packages of the train extra that it needs.
 _PUBLIC = {
-    "train": ("toolkit.training", ("torch", "timm")),
+    "train": ("toolkit.training", ("torch", "open_clip")),
     "export_bundle": ("export.exporting", ("torch", "onnxscript")),
     "teach": ("teaching.teaching", ()),
     "calibrate": ("teaching.calibrating", ()),

@@ -15,7 +15,7 @@ from bench.study.relevances import RELEVANCES
 from bench.verdicts import OPEN_SET
 from fobor.head.scores import SCORES
 from fobor.toolkit.options import DEFAULT
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import load_clip
 
 Measure = Callable[[Episode], dict[str, float]]
 Table = Iterator[tuple[str, Measure]]
@@ -163,7 +163,7 @@ def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) 
 def main(folder: Path, tables: tuple[str, ...], seeds: int, names: str, backbone: str) -> None:
     logging.basicConfig(format="%(message)s")
     tasks = [Task((folder / name).resolve()) for name in names.split(",")]
-    features = Features(choose_clip(backbone, None)(), sample_of(tasks))
+    features = Features(load_clip(backbone), sample_of(tasks))
     for table in tables:
         print(f"\n{table}: near FPR95 / AUROC / accuracy\n")
         print_table(TABLES[table](), tasks, features, seeds)

@@ -13,7 +13,7 @@ from bench.study.episodes import WITHOUT_FOBOR, Episode, Training
 from bench.study.features import Features, Task, sample_of
 from bench.verdicts import print_row
 from fobor.toolkit.options import CLIP
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import load_clip
 
 PUBLISHED = {"alpha": 0.2, "beta": 3, "n_class": 2, "n_patch": 3}
 # The published recipe on two cached crops. Its steps see a sample of the classes, or it would take hours on a CPU.
@@ -35,7 +35,7 @@ ROWS = {
 def main(folder: Path, seed: int, rows: str) -> None:
     logging.basicConfig(format="%(message)s")
     task = Task(folder.resolve(), "far", folder / "names.txt")
-    episode = Episode(Features(choose_clip(CLIP, None)(), sample_of([task])), task, seed)
+    episode = Episode(Features(load_clip(CLIP), sample_of([task])), task, seed)
     print("| | FPR95 | AUROC | accuracy | seconds |\n" + "|---" * 5 + "|")
     for name, training in ROWS.items():
         if rows in name:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check, choose
 from fobor.inputs.photos.preprocessing import WHOLE_FRAME, Preprocessing
+from fobor.system.files import PathLike
 from fobor.toolkit.methods import METHODS, Method
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.settings import Settings

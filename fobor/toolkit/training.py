@@ -21,17 +21,18 @@ from fobor.system.machine import limit_torch
 from fobor.system.progress import log
 from fobor.teaching.photos import with_margin
 from fobor.toolkit.advice import advise
-from fobor.toolkit.checkpoints import read_prompts
 from fobor.toolkit.features import FeatureFeed, ViewEncoder
 from fobor.toolkit.methods import METHODS, Method
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, Model, ModelManifest, Shot
 from fobor.toolkit.options import TrainOptions
-from fobor.toolkit.pretrained import Pretrained, choose_clip
-from fobor.toolkit.pretrained_timm import choose_classifier, choose_encoder
+from fobor.toolkit.pretrained import Pretrained
+from fobor.toolkit.pretrained_clip import load_clip
+from fobor.toolkit.pretrained_timm import load_classifier, load_encoder
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.shots import collect, with_folds, with_levels
 from fobor.toolkit.tuning import Feed, Texts, Tuner
+from fobor.toolkit.weight_files import read_prompts
 
 # Some feature encoders were last trained on large photos, which would cost several times as much for little.
 LARGEST_OWN_SIZE, USUAL_SIZE = 384, 224
@@ -119,8 +120,8 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
 
 
 def _pretrained(options: TrainOptions) -> Pretrained:
-    load = {"classifier": choose_classifier, "features": choose_encoder}.get(options.method, choose_clip)
-    pretrained = load(options.backbone, str(options.weights) if options.weights else None)()
+    load = {"classifier": load_classifier, "features": load_encoder}.get(options.method, load_clip)
+    pretrained = load(options.backbone, str(options.weights) if options.weights else None)
     is_large = pretrained.spec.family == "plain-vit" and pretrained.spec.size > LARGEST_OWN_SIZE
     size = USUAL_SIZE if is_large and options.size is None else options.size
     return pretrained if size is None else pretrained.resized(size)

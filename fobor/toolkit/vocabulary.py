@@ -1,22 +1,17 @@
-"""How a text tower spells a sentence in tokens."""
+"""Tokenisers: how each text encoder turns a sentence into tokens."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from fobor.errors import require
-
-TOKENISER_FILE = "tokenizer.json"
 PAD = 0
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`encode` spells a sentence's first words, and `follow` later ones. A sentence lies between `start` and `end`.
+    """`encode` gives the tokens of a sentence's first words, and `follow` those of later ones.
 
-    `words` gives the tokens that are whole words, commonest first.
+    A sentence lies between the tokens `start` and `end`. `words` lists the whole-word tokens, the commonest first.
     """
 
     encode: Callable[[str], list[int]]
@@ -27,9 +22,9 @@ class Vocabulary:
 
 
 def clip_vocabulary() -> Vocabulary:
-    import open_clip
+    from open_clip import SimpleTokenizer
 
-    tokeniser = open_clip.SimpleTokenizer()
+    tokeniser = SimpleTokenizer()
     return Vocabulary(
         tokeniser.encode,
         tokeniser.encode,
@@ -39,18 +34,15 @@ def clip_vocabulary() -> Vocabulary:
     )
 
 
-def siglip_vocabulary(path: Path) -> Vocabulary:
+def siglip_vocabulary(path: str) -> Vocabulary:
     """SigLIP was trained on text in lower case with no punctuation. A word's token holds the space before it."""
-    require("train", "tokenizers")
-    from open_clip.tokenizer import canonicalize_text
+    from open_clip.tokenizer import get_clean_fn
     from tokenizers import Tokenizer
 
-    tokeniser: Any = Tokenizer.from_file(str(path))
-    if hasattr(tokeniser, "compile"):  # from version 1, which Python 3.10 can't have
-        tokeniser = tokeniser.compile()
+    tokeniser, clean = Tokenizer.from_file(path).compile(), get_clean_fn("canonicalize")
 
     def encode(text: str, before: str = "") -> list[int]:
-        words = canonicalize_text(text)
+        words = clean(text)
         tokens = tokeniser.encode(before + words, add_special_tokens=False).ids if words else []
         return [token for token in tokens if token != PAD]
 

@@ -13,7 +13,7 @@ from fobor.export.options import ExportOptions
 from fobor.export.plan import make_plan
 from fobor.inputs.photos.walk import Walk
 from fobor.toolkit.model import Model
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import load_clip
 from tests.helpers import shared
 
 
@@ -60,7 +60,7 @@ def test_a_merging_bundle_maps_every_patch_and_scores_alike_in_any_batch(model, 
 
 def test_merging_is_free_for_real_clip_on_real_photos(model):
     photos = list(Walk([shared("data", "tasks", "objects", "train")]))[::10]
-    clip = choose_clip("ViT-B-16", "openai")()
+    clip = load_clip("ViT-B-16", "openai")
     plan = replace(make_plan(Model.open(model), ExportOptions()), encoder=clip.spec, weights=clip.weights)
     with torch.no_grad():
         light = token_merging.with_less_work(plan, np.stack([clip.preprocessing.load(photo) for photo in photos]))

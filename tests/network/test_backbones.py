@@ -16,7 +16,7 @@ from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.tensorrt import build
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import find_backbone, load_clip
 from tests.conftest import TINY_VISION
 
 
@@ -110,7 +110,7 @@ def library_patches(visual, images):
 @pytest.mark.parametrize("family", CLIPS)
 def test_clip(family, make_clip, tmp_path):
     name, library = make_clip(CLIPS[family][0], **CLIPS[family][1])
-    clip = choose_clip(name, None)()
+    clip = load_clip(name)
     encoder, (pixels, images) = Encoder(clip.spec, clip.weights), inputs(clip.spec)
     features = Encoder(replace(clip.spec, outputs=("pooled", "patches", "relevance")), clip.weights)(pixels)
     for pooled in (
@@ -150,7 +150,7 @@ def test_classifier(name, tmp_path):
     "name", ["ViT-B-32", "ViT-B/16", "ViT-L-14", "ViT-L-14-336", "RN50", "EVA01-g-14", "EVA02-B-16", "EVA02-L-14"]
 )
 def test_the_documented_backbones_are_accepted(name):
-    assert callable(choose_clip(name, None))
+    assert find_backbone(name)[0] == name.replace("/", "-")
 
 
 @pytest.mark.parametrize(
@@ -164,4 +164,4 @@ def test_the_documented_backbones_are_accepted(name):
 )
 def test_other_backbones_are_refused_by_name(name, message):
     with pytest.raises(FoborError, match=message):
-        choose_clip(name, None)
+        load_clip(name)

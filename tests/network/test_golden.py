@@ -13,7 +13,7 @@ from fobor.head.spec import HeadSpec
 from fobor.network.encoder import Encoder
 from fobor.network.head import HeadModule
 from fobor.network.transformer import unit
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import load_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings
 from tests.helpers import photo, shared
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.weights
 
 @pytest.fixture(scope="module")
 def clip():
-    return choose_clip("ViT-B-16", "openai")()
+    return load_clip("ViT-B-16", "openai")
 
 
 def test_openai_weights_get_their_own_activation(clip):

@@ -10,7 +10,7 @@ from fobor import Detector
 from fobor.network.encoder import Encoder
 from fobor.toolkit import prompts as prompting
 from fobor.toolkit.options import TrainOptions
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import load_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings
 from tests.helpers import photo
@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def siglip(tiny_siglip):
-    return choose_clip(tiny_siglip[0], None)()
+    return load_clip(tiny_siglip[0])
 
 
 def test_the_image_tower_is_the_librarys_and_a_patch_is_pooled_alone(siglip, tiny_siglip):
@@ -50,7 +50,7 @@ def test_prompts_are_the_librarys_and_tuning_starts_exactly_there(siglip, tiny_s
 def test_the_real_weights_name_what_they_see():
     from skimage import data
 
-    real = choose_clip("ViT-B-16-SigLIP2", None)()
+    real = load_clip("ViT-B-16-SigLIP2")
     pixels = np.stack([real.preprocessing.load(picture()) for picture in (data.chelsea, data.coffee, data.rocket)])
     text = Prompts(real, ["Cat", "cup of coffee", "rocket"], Settings(), CPU).frozen()
     features = Encoder(real.spec, real.weights)(torch.tensor(pixels))

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 import fobor
 from fobor import FoborError
 from fobor.network.encoder import Encoder
-from fobor.toolkit.pretrained_timm import choose_encoder
+from fobor.toolkit.pretrained_timm import load_encoder
 from tests.helpers import photo
 
 
@@ -28,7 +28,7 @@ def saved(name, folder, classes):
 )
 def test_its_features_are_timms_own(name, classes, family, tmp_path):
     network, path = saved(name, tmp_path, classes)
-    ours = choose_encoder(f"timm/{name}", path)()
+    ours = load_encoder(f"timm/{name}", path)
     pixels = torch.tensor(np.stack([ours.preprocessing.load(photo(n)) for n in range(2)]))
     images = ((pixels / 255 - torch.tensor(ours.spec.mean)) / torch.tensor(ours.spec.std)).permute(0, 3, 1, 2)
     assert ours.spec.family == family

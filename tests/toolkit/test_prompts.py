@@ -5,18 +5,18 @@ import torch.nn.functional as F
 
 from fobor.inputs.datasets.naming import words_of
 from fobor.toolkit import text
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import load_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings
 
 CPU = torch.device("cpu")
-NAMES = ["red apple", "red apple juice", "pear", "pear", "Ünïcode 漢字"]
+NAMES = ["red apple", "red apple juice", "pear", "pear", "Ünïcode 漢字", "cafÃ© &amp; tea"]
 
 
 @pytest.fixture(scope="module")
 def both(make_clip):
     name, library = make_clip(quick_gelu=True)
-    clip = choose_clip(name, None)()
+    clip = load_clip(name)
     return clip, lambda sentences: F.normalize(library.encode_text(open_clip.tokenize(sentences)), dim=-1)
 
 

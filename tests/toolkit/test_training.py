@@ -14,7 +14,7 @@ from fobor.toolkit.advice import advise
 from fobor.toolkit.features import ViewEncoder
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Model, Shot
-from fobor.toolkit.pretrained import choose_clip
+from fobor.toolkit.pretrained_clip import load_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings
 from fobor.toolkit.training import tuned_texts
@@ -126,7 +126,7 @@ def test_a_folds_prompts_owe_nothing_to_its_photos(model, tiny_clip):
             values.copy_(torch.rand(values.shape, generator=torch.Generator().manual_seed(0)))
             values[[shot.fold == 0 for shot in shots]] *= seed
         feeds.append(lambda photos, epoch, features=features: {name: x[photos] for name, x in features.items()})
-    prompts = Prompts(choose_clip(tiny_clip, None)(), CLASSES, settings, torch.device("cpu"))
+    prompts = Prompts(load_clip(tiny_clip), CLASSES, settings, torch.device("cpu"))
     tuner = tuning.Tuner(prompts, tuning.Texts(frozen, None, 1.0), METHODS["locoop"], settings, 0)
     first, second = (tuned_texts(tuner, feed, shots)["fold_text"] for feed in feeds)
     assert torch.equal(first[0], second[0])

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from fobor import FoborError
 from fobor.network.backbones.classifier import Classifier
-from fobor.toolkit.pretrained import choose_clip
-from fobor.toolkit.pretrained_timm import choose_classifier
+from fobor.toolkit.pretrained_clip import load_clip
+from fobor.toolkit.pretrained_timm import load_classifier, load_encoder
 
 
 def under(prefix, state):
@@ -52,16 +52,16 @@ def named(tiny_clip, tmp_path_factory):
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_a_file_takes_the_place_of_a_folders_own_weights(tiny_clip, clip, wrapping, tmp_path):
     torch.save(WRAPPINGS[wrapping](clip), tmp_path / "own.ckpt")
-    loaded = choose_clip(tiny_clip, str(tmp_path / "own.ckpt"))()
+    loaded = load_clip(tiny_clip, str(tmp_path / "own.ckpt"))
     assert (loaded.logit_scale, loaded.name[-9:]) == (pytest.approx(torch.e), "/own.ckpt")
 
 
 def test_weights_that_can_not_be_used_are_refused(tiny_clip, clip, tmp_path):
     for backbone in (tiny_clip, "hf-hub:someone/model"):
         with pytest.raises(FoborError, match="is not a file"):
-            choose_clip(backbone, "absent.pt")
+            load_clip(backbone, "absent.pt")
     with pytest.raises(FoborError, match="need QuickGELU"):
-        choose_clip("ViT-B-16-gelu", "openai")
+        load_clip("ViT-B-16-gelu", "openai")
     contents = {
         "several models": under("left.", clip) | under("right.", clip),
         "whole pickled model": torch.nn.Linear(1, 1),
@@ -70,13 +70,13 @@ def test_weights_that_can_not_be_used_are_refused(tiny_clip, clip, tmp_path):
     for message, content in contents.items():
         torch.save(content, tmp_path / "own.pt")
         with pytest.raises(FoborError, match=message):
-            choose_clip(tiny_clip, str(tmp_path / "own.pt"))()
+            load_clip(tiny_clip, str(tmp_path / "own.pt"))
 
 
 def test_a_files_activation_is_recognised_or_asked_for(named, clip, tmp_path):
     def load(backbone, state):
         save_file(state, tmp_path / "own.safetensors")
-        return choose_clip(backbone, str(tmp_path / "own.safetensors"))()
+        return load_clip(backbone, str(tmp_path / "own.safetensors"))
 
     with pytest.raises(FoborError, match=r"Tiny-quickgelu for .* Tiny-gelu for"):
         load("Tiny", clip)
@@ -94,7 +94,7 @@ def test_a_files_activation_is_recognised_or_asked_for(named, clip, tmp_path):
 def test_a_wrapped_classifier_loads(wrapping, tmp_path):
     state = timm.create_model("test_resnet", num_classes=3).state_dict()
     torch.save(WRAPPINGS[wrapping](state), tmp_path / "own.ckpt")
-    loaded = choose_classifier("timm/test_resnet", str(tmp_path / "own.ckpt"))()
+    loaded = load_classifier("timm/test_resnet", str(tmp_path / "own.ckpt"))
     assert torch.equal(loaded.weights["projection.weight"], state["fc.weight"])
 
 
@@ -111,10 +111,27 @@ def test_a_classifier_keeps_its_own_preprocessing(name, built_with, kept_in, tmp
         described = {"architecture": name, "global_pool": "max", "label_names": ["bolt", "nut"]}
         (tmp_path / kept_in).write_text(json.dumps(described | {"pretrained_cfg": own | {"input_size": [3, 64, 64]}}))
     torch.save(content, tmp_path / "own.pth.tar")
-    loaded = choose_classifier(f"timm/{name}", str(tmp_path / "own.pth.tar"))()
+    loaded = load_classifier(f"timm/{name}", str(tmp_path / "own.pth.tar"))
     assert (loaded.spec.size, loaded.spec.mean, loaded.spec.std) == (64, (0.25,) * 3, (0.1, 0.2, 0.3))
     assert (loaded.preprocessing.resize, loaded.preprocessing.interpolation) == (80, "bilinear")
     assert loaded.labels == ("bolt", "nut")
     rebuilt, images = Classifier(**loaded.spec.options).eval(), torch.rand(1, 3, 64, 64)
     rebuilt.load_state_dict(loaded.weights)
     torch.testing.assert_close(rebuilt.projection(rebuilt(images, ["pooled"])["pooled"]), model(images))
+
+
+def test_an_encoder_with_no_head_keeps_its_own_preprocessing(tmp_path):
+    save_file(timm.create_model("test_resnet", num_classes=0).state_dict(), tmp_path / "model.safetensors")
+    described = {"architecture": "test_resnet", "pretrained_cfg": {"mean": [0.25], "input_size": [3, 64, 64]}}
+    (tmp_path / "config.json").write_text(json.dumps(described))
+    spec = load_encoder("timm/test_resnet", str(tmp_path / "model.safetensors")).spec
+    assert (spec.size, spec.mean) == (64, (0.25,) * 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_guess"), [("mobilenetv3_large_100", True), ("mobilenetv3_large_100.ra_in1k", False)]
+)
+def test_a_guess_between_the_published_normalisations_is_said(name, is_guess, tmp_path, caplog):
+    save_file(timm.create_model(name, num_classes=0).state_dict(), tmp_path / "model.safetensors")
+    load_encoder(f"timm/{name}", str(tmp_path / "model.safetensors"))
+    assert ("mobilenetv3_large_100.miil_in21k" in caplog.text) == is_guess
