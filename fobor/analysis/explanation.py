@@ -13,6 +13,7 @@ from fobor.bundle.bundle import EXPLAINED, SERVED, UNFAMILIAR, Bundle
 from fobor.bundle.storage import PathLike
 from fobor.errors import check, require
 from fobor.inputs.photos.decode import Source
+from fobor.inputs.photos.preprocessing import inside_margin
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
 from fobor.runtime.results import DecisionRule, Result
@@ -77,7 +78,7 @@ def explain(
     (result,) = rule([os.fspath(photo) if isinstance(photo, str | os.PathLike) else None], outputs)
     check(not result.error, f"the photo can't be scored: {result.error}")
     if output:
-        inner = slice(manifest.preprocessing.margin, manifest.preprocessing.margin + manifest.preprocessing.size)
+        inner = inside_margin(manifest.preprocessing.size, manifest.preprocessing.margin)
         seen = pictures.enlarged(pixels[inner, inner])
         heat = {f'patches like "{result.label}"': pictures.heat(seen, outputs["patch_map"][0])} if mapped else {}
         odd = (

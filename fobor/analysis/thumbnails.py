@@ -15,6 +15,7 @@ from fobor.bundle.bundle import UNFAMILIAR, Bundle
 from fobor.errors import FoborError
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.preprocessing import inside_margin
 from fobor.inputs.photos.worker import Failure
 from fobor.inputs.video.files import read_video
 from fobor.inputs.video.frames import Frame
@@ -33,7 +34,7 @@ def thumbnails(bundle: Bundle, places: Sequence[Place]) -> dict[Place, list[str]
     with DecodePool() as pool:
         loaded = zip(sources, pool.map(preprocessing.load, sources.values()), strict=True)
         photos = {place: pixels for place, pixels in loaded if not isinstance(pixels, Failure)}
-    inner = slice(preprocessing.margin, preprocessing.margin + preprocessing.size)
+    inner = inside_margin(preprocessing.size, preprocessing.margin)
     resize = partial(Image.Image.resize, size=(SIDE, SIDE), resample=Image.Resampling.LANCZOS)
     drawn = {place: [resize(Image.fromarray(pixels[inner, inner]))] for place, pixels in photos.items()}
     if bundle.inspects and photos:

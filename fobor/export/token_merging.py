@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fobor.export.plan import Plan
+from fobor.inputs.photos.preprocessing import inside_margin
 from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import Encoder
 from fobor.network.merging import SHARPNESS
@@ -104,6 +105,6 @@ def _tokens(plan: Plan) -> int:
 def _pooled(plan: Plan, photos: np.ndarray) -> Tensor:
     """Of the plain view."""
     encoder = Encoder(replace(plan.encoder, outputs=("pooled",), margin=0, views=()), plan.weights)
-    inner = slice(plan.encoder.margin, plan.encoder.margin + plan.encoder.size)
+    inner = inside_margin(plan.encoder.size, plan.encoder.margin)
     batches = torch.from_numpy(photos)[:, inner, inner].split(4)
     return unit(torch.cat([encoder(batch)["pooled"][:, 0] for batch in batches]))

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fobor.inputs.photos.preprocessing import inside_margin
+
 # Degrees of rotation, smallest crop area, then brightness, contrast, saturation and hue.
 CHALLENGE_RANGES = (
     (10, 0.8, (0.2, 0.2, 0.1, 0.1)),
@@ -75,7 +77,7 @@ class Views(nn.Module):
         self.register_buffer("luma", torch.tensor(RGB_TO_YIQ[0]).view(3, 1, 1))
 
     def forward(self, photos: Tensor) -> Tensor:
-        inner = slice(self.margin, self.margin + self.size)
+        inner = inside_margin(self.size, self.margin)
         grid = self.grid.expand(photos.shape[0], -1, -1, -1)
         views = F.grid_sample(photos, grid, padding_mode="border", align_corners=False)
         red, green, blue = views.unflatten(2, (-1, self.size)).unsqueeze(3).unbind(1)  # each [B, V - 1, 1, size, size]

@@ -118,3 +118,8 @@ class Preprocessing:
         return np.pad(
             pixels, ((y0 - top, top + self.side - y1), (x0 - left, left + self.side - x1), (0, 0)), "symmetric"
         )
+
+
+def inside_margin(size: int, margin: int) -> slice:
+    """The rows, or the columns, of a framed photo that are not its margin."""
+    return slice(margin, margin + size)
