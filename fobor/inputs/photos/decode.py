@@ -134,10 +134,10 @@ def _read(source: Encoded, side: float, levels: Levels, info: dict[str, Any] | N
         full_size = image.size
         draft(image, side)
         check_memory(image, full_size, _is_deep(image))
-        # Bundles of format 1 have always been given only the high bytes of 16-bit colour.
-        if levels == SIXTEEN_BITS or not _byte_tiles(image):
+        white = _stated_white(image)
+        if not _byte_tiles(image) or (levels == SIXTEEN_BITS and not white):  # the high bytes are then the picture
             return Stored.of(image)
-        white, values = _stated_white(image), image.deep_planes() if isinstance(image, Tiff) else None
+        values = image.deep_planes() if isinstance(image, Tiff) else None
         if values is None:
             high, low = _byte_tiles(image)
             with _open(source) as again:

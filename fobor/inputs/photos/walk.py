@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -40,11 +41,11 @@ def forbidden(path: PathLike) -> FoborError:
     return FoborError(f"{path} can't be read: permission denied. Let this user read it and the folders above it.")
 
 
-def may_be_folder(entry: os.DirEntry[str]) -> bool:
+def may_be_folder(entry: os.DirEntry[str] | str) -> bool:
     """A link to a forbidden place counts as a folder, so that the attempt to list it reports the cause."""
     try:
-        return entry.is_dir()
-    except OSError as error:
+        return stat.S_ISDIR(os.stat(entry).st_mode) if isinstance(entry, str) else entry.is_dir()
+    except (OSError, ValueError) as error:
         return isinstance(error, PermissionError)
 
 
@@ -70,7 +71,7 @@ class Walk:
         folders: set[str] = set()
         named: set[tuple[str, str]] = set()
         for path in self.paths:
-            if os.path.isdir(path):
+            if may_be_folder(path):
                 yield from self._tree(path, folders, named)
             elif _is_new(path, folders, named):
                 yield path

@@ -38,6 +38,7 @@ def test_deep_colour_in_separate_planes(options, storage):
     planes, settings = TWELVE_BITS.transpose(2, 0, 1), {"planarconfig": "separate", **storage}
     stated = written((planes, {**settings, "extratags": [(281, "H", 3, (4095,) * 3)]}), **options)
     np.testing.assert_array_equal(decode(stated, 32, None), PIXELS)
+    np.testing.assert_array_equal(decode(stated, 32), PIXELS)
     unstated = written((planes, settings), **options)
     np.testing.assert_array_equal(decode(unstated, 32, settle([extent(unstated)])), PIXELS)
 
