@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from fobor.bundle.storage import PathLike
 from fobor.errors import check
-from fobor.inputs.datasets.layouts import find_layout, subfolders
+from fobor.inputs.datasets.folders import subfolders
+from fobor.inputs.datasets.layouts import find_layout
 from fobor.inputs.datasets.naming import UNKNOWN, class_name, is_unknown, same_name
 from fobor.inputs.photos.sources import as_many, captured, from_bgr, path_of
 from fobor.inputs.photos.walk import Walk
@@ -55,7 +56,7 @@ def _in_folder(root: Path, classes: Sequence[str]) -> Mapping[str, list[Path]]:
         name = class_name(Path(os.path.abspath(root)))
         if is_unknown(name) or find_class(name, classes):
             return {name: [root]}
-    layout = find_layout(root, {UNKNOWN, *map(same_name, classes)})
+    layout = find_layout(root, classes)
     if layout.val or layout.val_source:
         log.info("Left out the validation split of %s. `fobor calibrate` takes such photos.", root)
     return layout.train

@@ -5,15 +5,18 @@ import os
 import random
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from fobor.errors import FoborError, check
-from fobor.inputs.datasets.layouts import Classes, Layout, NoClassesError, find_layout, find_splits, unwrapped
-from fobor.inputs.datasets.naming import is_unknown, same_name, words_of
-from fobor.inputs.photos.walk import Walk, is_photo_name, read_lines
+from fobor.inputs.datasets import folders
+from fobor.inputs.datasets.folders import Classes, Layout, NoClassesError
+from fobor.inputs.datasets.layouts import find_layout
+from fobor.inputs.datasets.naming import UNKNOWN, class_name, find_class, is_session, is_unknown, same_name, words_of
+from fobor.inputs.photos.walk import Walk, check_exists, forbidden, read_lines
 from fobor.system.files import PathLike
 from fobor.system.progress import log
 
@@ -51,9 +54,8 @@ def read_classes(data: PathLike, val: PathLike | None, shots: int | None, seed: 
     photos = []
     for label, name in enumerate(classes):
         photos += _sample(_list(root, layout.train[name], label, required=True), shots, seed)
-    loose = [path for path in root.glob("[!.]*") if is_photo_name(path.name)]
-    if loose and layout.train[classes[0]][0].is_dir():
-        log.info("Left out %d photos that lie in %s itself, outside the class folders.", len(loose), root)
+    if layout.train[classes[0]][0].is_dir() and (loose := folders.loose_photos(root)):
+        log.info("Left out %d photos that lie in %s itself, outside the class folders.", loose, root)
     unknown = [photo for name, paths in layout.train.items() if is_unknown(name) for photo in _list(root, paths, -1)]
 
     labels = {same_name(name): label for label, name in enumerate(classes)}
@@ -73,10 +75,45 @@ def read_classes(data: PathLike, val: PathLike | None, shots: int | None, seed: 
     return dataset
 
 
+def photos_by_class(path: PathLike, classes: Sequence[str]) -> dict[str, list[str]]:
+    """The files to teach a detector that knows `classes`, from a data set in any layout or from one class's folder.
+
+    A class that the detector knows is spelled as in `classes`. Examples of unknowns are under `UNKNOWN`.
+    """
+    check_exists(root := Path(path))
+    layout = _one_class(root, classes) or find_layout(root, classes)
+    if layout.val or layout.val_source:
+        log.info("Left out the validation split of %s. `fobor calibrate` takes such photos.", root)
+    found: dict[str, list[str]] = {}
+    for name, paths in layout.train.items():
+        if photos := [photo.path for photo in _list(layout.root, paths, -1)]:
+            found.setdefault(UNKNOWN if is_unknown(name) else find_class(name, classes) or name, []).extend(photos)
+    names = [name for name in found if name != UNKNOWN]
+    if names and all(map(is_session, names)) and not any(map(is_session, classes)):
+        raise FoborError(
+            f'"{names[0]}" in {layout.root} looks like a camera or a session, not a class. '
+            "Put its photos in a folder named after their class, and pass the folder above that."
+        )
+    return found
+
+
+def _one_class(root: Path, classes: Sequence[str]) -> Layout | None:
+    """A folder that is named after a known class holds photos of it, whatever its subfolders are called."""
+    name = class_name(Path(os.path.abspath(root)))
+    if not root.is_dir() or not (is_unknown(name) or find_class(name, classes)):
+        return None
+    inner = [] if is_unknown(name) else [class_name(folder) for folder in folders.subfolders(root)]
+    if any(find_class(each, classes) for each in inner):
+        return None
+    check(not any(map(is_unknown, inner)), f'{root} is a class, but holds a folder called "unknown". Move that out.')
+    train, val = (inner and folders.find_splits(root)) or (root, None)
+    return Layout(root, {name: [train]}, val_source=val)
+
+
 def _validation(layout: Layout, asked: Path | None, labels: dict[str, int]) -> tuple[Path, Classes]:
     if source := asked or layout.val_source:
         try:
-            found = find_layout(source, labels)
+            found = find_layout(source, list(labels))
             return found.root, found.train
         except NoClassesError:
             if asked:
@@ -99,7 +136,7 @@ def _describe(dataset: Dataset, val_root: Path) -> str:
 
 def read_unlabelled(data: PathLike, val: PathLike | None, shots: int | None, seed: int) -> Dataset:
     """Known photos for a classifier, in any layout. `shots` samples that many from each folder."""
-    root, found_val = find_splits(unwrapped(Path(data))) or (Path(data), None)
+    root, found_val = folders.find_wrapped_splits(Path(data)) or (Path(data), None)
     val_root = Path(val) if val else found_val
     if root != Path(data):
         log.info("%s holds splits: training on %s.", data, root)
@@ -122,6 +159,8 @@ def read_unlabelled(data: PathLike, val: PathLike | None, shots: int | None, see
 def _list(root: Path, paths: list[Path], label: int, val: bool = False, required: bool = False) -> list[Listed]:
     walk = Walk(paths)
     photos = [Listed(path, os.path.relpath(path, root), label, val) for path in walk]
+    if walk.forbidden:
+        raise forbidden(walk.forbidden[0])
     if required and not photos:
         raise no_photo(paths[0], walk.describe_skipped() or "it is empty")
     if walk.skipped:

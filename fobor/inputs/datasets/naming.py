@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 UNKNOWN = "unknown"
@@ -18,9 +19,11 @@ SPLITS = {
     "test": "test testing eval evaluation pred predict prediction holdout",
 }
 _SPLIT_OF = {word + end: split for split, words in SPLITS.items() for word in words.split() for end in ("", "set")}
-_CONTAINER = r"(jpeg)?(images?|imgs?)|photos?|pictures?|pics|files|frames|data|datasets?|sets?|archive|raw|jpe?g|png"
+_CONTAINER = (
+    r"(jpeg)?(images?|imgs?)|photos?|pictures?|pics|files|frames|data|datasets?|sets?|archive|raw|jpe?g|png|obj"
+)
 _NUMBERED = r"batch|cam|camera|day|fold|lot|part|run|session|shard|shift|site|take|week"
-_ANNOTATIONS = r"annotations?|labels?|masks?|ground truths?|groundtruth|gt|segmentations?|trimaps|meta|metadata"
+_ANNOTATIONS = r"annotations?|labels?|masks?|ground ?truths?|gt|segmentations?( ?class| ?object)?|trimaps|meta(data)?"
 
 
 def class_name(folder: Path) -> str:
@@ -43,6 +46,21 @@ def short_hash(text: str) -> str:
 def same_name(name: str) -> str:
     """macOS and other systems spell one accented name in two ways."""
     return unicodedata.normalize("NFC", name)
+
+
+def without_zeros(name: str) -> str:
+    """A spreadsheet saves the name 007 as 7."""
+    return name.lstrip("0") or "0" if name.isdecimal() else name
+
+
+def find_class(name: str, classes: Sequence[str]) -> str | None:
+    """The class that a folder or a label stands for: by its name, its sorted folder's, or one that is spelled alike."""
+    if (name := same_name(name)) in classes:
+        return name
+    if exact := [each for each in classes if name in (same_name(each), same_name(folder_name(each)))]:
+        return exact[0]
+    alike = [each for each in classes if name.strip().casefold() in (same_name(each).casefold(), without_zeros(each))]
+    return alike[0] if len(alike) == 1 else None
 
 
 def words_of(folder: str) -> str:
@@ -74,6 +92,11 @@ def plain_split(name: str) -> str | None:
 
 def is_unknown(name: str) -> bool:
     return name.strip().lower() == UNKNOWN
+
+
+def is_unlabelled(name: str) -> bool:
+    """Roboflow and CVAT keep the photos that nobody has labelled under these names."""
+    return name.lower() in ("unlabeled", "unlabelled", "no_label")
 
 
 def is_container(name: str) -> bool:

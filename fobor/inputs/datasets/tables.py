@@ -1,220 +1,193 @@
-"""A labels table: a row for each photo, with its file and its class."""
+"""A labels table, which has a row for each photo with its file and its class. A result file is one kind."""
 
 import csv
 import io
 import json
 import os
 import re
-import unicodedata
 from collections import Counter
-from dataclasses import dataclass
-from itertools import islice, product, takewhile
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
 from fobor.errors import FoborError, check
-from fobor.inputs.datasets.naming import plain_split, same_name, split_of, words_in
-from fobor.inputs.photos.walk import Walk, is_photo_name, read_text
+from fobor.inputs.datasets.index import Labels, PhotoIndex, Row
+from fobor.inputs.datasets.naming import UNKNOWN, VERDICT_FOLDERS, split_of, words_in
+from fobor.inputs.photos.walk import is_photo_name, locate
 from fobor.system.progress import log
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json")
 DELIMITERS = ",;\t| "
 SAMPLE_ROWS = 2000
 # Headings, with their words run together. The first kind of label heading that a table has wins.
 LABEL_HEADINGS = (
-    r"labels?(name)?|class(es)?(name|label)?|category(name)?",
-    r"(label|class|category)(id|idx|index)|target|species|breed|diagnosis|dx|defect(type)?|choice|tag|type|y",
+    r"labels?(name)?|class(es)?(name|label)?|category(name)?|choice",
+    r"(label|class|category)(id|idx|index)|target|species|breed|diagnosis|dx|defect(type)?|tag|type|y",
 )
 FILE_HEADING = r"(file|image|img|photo|picture)?(file)?(name|path|id)?"
 SPLIT_HEADING = r"(data)?(split|set)|subset|partition|usage"
-MEASUREMENT = r"-?\d+[.,]\d*[1-9]\d*|\d{1,4}[-/.]\d\d?[-/.]\d{2,4}.*"
-NO_LABEL = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
+# A fraction, a date, coordinates or a checksum.
+MEASUREMENT = r"-?\d+[.,]\d*[1-9]\d*|\d{1,4}[-/.]\d\d?[-/.]\d{2,4}.*|(-?[\d.]+[, ]+){3}.*|[0-9a-f]{32,}"
+RESULT_HEADINGS = {"path", "verdict", "label"}
 
-Cells = list[str]
-
-
-class PhotoIndex:
-    """The photos under a folder, found by what a cell calls them: a path from anywhere, a name, or a bare stem."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.paths = folder, list(Walk([folder]))
-        self._by_tail: dict[tuple[str, ...], list[str]] = {}
-        for path in self.paths:
-            *folders, name = _parts(os.path.relpath(path, folder))
-            for start, last in product(range(len(folders) + 1), {name, _stem(name)}):
-                self._by_tail.setdefault((*folders[start:], last), []).append(path)
-
-    def find(self, cell: str) -> list[str]:
-        """The photos that share the longest ending with `cell`."""
-        if is_photo_name(cell) and os.path.isfile(direct := os.path.join(self.folder, cell)):
-            return [os.path.normpath(direct)]
-        parts = _parts(cell)
-        return next(filter(None, (self._by_tail.get(tuple(parts[start:])) for start in range(len(parts)))), [])
+type Cells = list[str]
+# Rows that are not empty, each with its number in the file.
+type Sheet = list[tuple[int, Cells]]
 
 
-def _parts(path: str) -> list[str]:
-    parts = [part for part in re.split(r"[\\/]", same_name(path).lower()) if part not in ("", ".")]
-    return [*parts[:-1], *map(_without_zeros, parts[-1:])]
+def sheet_of_text(text: str, path: Path, index: PhotoIndex) -> Sheet:
+    """Split the text at whichever delimiter gives the headings of a result file, or else the best column of photos."""
+    samples = {}
+    for mark in DELIMITERS:
+        try:
+            samples[mark] = _split(text, mark, SAMPLE_ROWS)
+        except csv.Error:
+            continue  # another delimiter may suit it
+        if result_headings(samples[mark]):
+            return _split(text, mark)
+    mark = max(samples, key=lambda mark: _photo_column(samples[mark], path, index)[0], default=",")
+    return _split(text, mark)
 
 
-def _stem(name: str) -> str:
-    return _without_zeros(os.path.splitext(name)[0])
+def _split(text: str, delimiter: str, limit: int | None = None) -> Sheet:
+    rows = islice(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), limit)
+    return [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(rows, 1) if any(cells)]
 
 
-def _without_zeros(name: str) -> str:
-    """A spreadsheet saves the stem 007 as 7."""
-    return name.lstrip("0") or "0" if name.isdecimal() else name
+def sheet_of_json_lines(text: str, path: Path) -> Sheet:
+    records = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            records[number] = json.loads(line) if line.strip() else {}
+        except json.JSONDecodeError as error:
+            raise FoborError(f"line {number} of {path} is not JSON ({error.msg}). Mend or remove it.") from None
+        check(isinstance(records[number], dict), f"line {number} of {path} is not a JSON object. Mend or remove it.")
+    return sheet_of_json(list(records.values()))
 
 
-@dataclass(frozen=True)
-class Entry:
-    path: str
-    label: str
-    split: str
-
-
-@dataclass(frozen=True)
-class Table:
-    """`rows` have their numbers in the file. `headings` are empty where the table has none."""
-
-    path: Path
-    index: PhotoIndex
-    headings: Cells
-    rows: list[tuple[int, Cells]]
-    file_column: int
-
-    @classmethod
-    def open(cls, path: Path, index: PhotoIndex) -> Table | None:
-        """None for a file with no column of these photos, or with nothing beside that."""
-        text = read_text(path)
-        best, delimiter, column = (0, False), "", 0
-        for mark in DELIMITERS:
-            sample = [cells for _, cells in _rows(path, text, mark, SAMPLE_ROWS) if sum(map(bool, cells)) > 1]
-            for at in range(max(map(len, sample), default=0)):
-                cells = [_cell(row, at) for row in sample]
-                found = {paths[0] for cell in cells if (paths := index.find(cell))}
-                # Row numbers can match stems too, so a column of whole names wins.
-                named = any(is_photo_name(cell) and index.find(cell) for cell in cells)
-                if (rank := (len(found) * (1 + 9 * named), _is_heading(cells[0], FILE_HEADING))) > best and found:
-                    best, delimiter, column = rank, mark, at
-        if not delimiter:
-            return None
-        rows = _rows(path, text, delimiter)
-        above = list(takewhile(lambda row: not index.find(_cell(row[1], column)), rows))
-        titles = [row for row in above if sum(map(bool, row[1])) > 1 and not is_photo_name(_cell(row[1], column))]
-        worded = [row for row in titles if any(_is_heading(c, FILE_HEADING, *LABEL_HEADINGS) for c in row[1])]
-        number, headings = next(reversed(worded or titles), (0, []))
-        return cls(path, index, headings, [row for row in rows if row[0] > number and row[1] != headings], column)
-
-    @property
-    def is_results(self) -> bool:
-        """Whether serve-batch wrote it. Its labels are guesses."""
-        return {"verdict", "run", "stamp"} <= set(self.headings)
-
-    @property
-    def names_its_labels(self) -> bool:
-        return any(_is_heading(heading, LABEL_HEADINGS[0]) for heading in self.headings)
-
-    def entries(self, split: str) -> list[Entry]:
-        """Each labelled photo, once. `split` is theirs unless a column or their folder says otherwise."""
-        splits = self._columns(SPLIT_HEADING)[:1]
-        found: dict[str, tuple[int, Entry]] = {}
-        absent: list[tuple[int, str, str]] = []
-        rows = [row for row in self.rows if self._photos(row[1]) or is_photo_name(_cell(row[1], self.file_column))]
-        labels = _one_spelling(self._labels([cells for _, cells in rows], splits))
-        for (number, cells), label in zip(rows, labels, strict=True):
-            stated = split_of(_cell(cells, splits[0])) if splits else None
-            paths, cell = self._photos(cells), _cell(cells, self.file_column)
-            paths = [path for path in paths if self._folder_split(path) == (stated or split)] or paths
-            if label and not paths:
-                absent.append((number, cell, label))
-            elif label:
-                check(
-                    len(paths) == 1,
-                    f'"{cell}" in row {number} of {self.path} could be {" or ".join(paths[:2])}. Write its whole path.',
-                )
-                entry = Entry(paths[0], label, stated or self._folder_split(paths[0]) or split)
-                first, earlier = found.setdefault(entry.path, (number, entry))
-                check(
-                    earlier.label == label,
-                    f'rows {first} and {number} of {self.path} call {cell} both "{earlier.label}" and "{label}". '
-                    "Give each photo one class.",
-                )
-        present = {entry.label for _, entry in found.values()}
-        for number, cell, label in absent:
-            check(
-                label in present,
-                f'no photo of "{label}" is under {self.index.folder}, such as {cell} in row {number} of {self.path}. '
-                "Add them, or remove their rows.",
-            )
-        if absent:
-            number, cell, _ = absent[0]
-            log.warning(
-                "Left out %d rows of %s with no photo, such as %s in row %d.", len(absent), self.path, cell, number
-            )
-        return sorted((entry for _, entry in found.values()), key=lambda entry: entry.path)
-
-    def _photos(self, cells: Cells) -> list[str]:
-        return self.index.find(_cell(cells, self.file_column))
-
-    def _folder_split(self, path: str) -> str | None:
-        folders = Path(os.path.relpath(path, self.index.folder)).parent.parts
-        return next(filter(None, map(plain_split, folders)), None)
-
-    def _columns(self, pattern: str) -> list[int]:
-        return [at for at, name in enumerate(self.headings) if at != self.file_column and _is_heading(name, pattern)]
-
-    def _labels(self, rows: list[Cells], splits: list[int]) -> Cells:
-        width = max(map(len, rows), default=0)
-        columns = {at: [_cell(row, at) for row in rows] for at in range(width) if at not in (self.file_column, *splits)}
-        columns = {at: cells for at, cells in columns.items() if any(cells)}
-        named = next(filter(None, ([at for at in self._columns(p) if at in columns] for p in LABEL_HEADINGS)), [])
-        if not named and self.headings and len(columns) > 1:
-            flags = {at: cells for at, cells in columns.items() if set(cells) <= {"0", "1", "0.0", "1.0"}}
-            marked = [[at for at in flags if float(flags[at][row])] for row in range(len(rows))]
-            if len(flags) > 1 and max(map(len, marked)) == 1:  # a column for each class, and a 1 in one of them
-                return [_cell(self.headings, ats[0]) if ats else "" for ats in marked]
-        # With no heading to go by, rule out row numbers, dates and measurements.
-        unheaded = [] if self._columns(LABEL_HEADINGS[0]) else list(columns)
-        unheaded = [
-            at for at in unheaded if not all(re.fullmatch(MEASUREMENT, cell) for cell in filter(None, columns[at]))
-        ]
-        candidates = named or [at for at in unheaded if len(columns) == 1 or not _counts_rows(columns[at])]
-        pairings = len(set(zip(*(columns[at] for at in candidates), strict=True)))
-        if not candidates or any(len(set(columns[at])) != pairings for at in candidates):
-            candidates = [at for at in named if self.headings[at].lower() == "label"]
-        check(
-            bool(candidates), f'it is not clear which column of {self.path} holds the classes. Fill one headed "label".'
-        )
-        return min((columns[at] for at in candidates), key=lambda cells: all(map(str.isdigit, filter(None, cells))))
-
-
-def _rows(path: Path, text: str, delimiter: str, limit: int | None = None) -> list[tuple[int, Cells]]:
-    try:
-        if path.suffix.lower() in (".json", ".jsonl"):
-            rows = iter(_json_rows(text, path.suffix.lower() == ".jsonl") if delimiter == "," else [])
-        else:
-            rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        numbered = enumerate(islice(rows, limit), 1)
-        return [(number, [cell.strip() for cell in cells]) for number, cells in numbered if any(cells)]
-    except (csv.Error, ValueError, RecursionError) as error:
-        if limit:  # another delimiter may suit it
-            return []
-        raise FoborError(f"{path} can't be read as a table ({error}). Look for a quote that is not closed.") from None
-
-
-def _json_rows(text: str, lines: bool) -> list[Cells]:
-    """From an object a photo, or from one object that maps files to labels."""
-    data = [json.loads(line) for line in text.split("\n") if line.strip()] if lines else json.loads(text)
+def sheet_of_json(data: Any) -> Sheet:
+    """From a list with an object for each photo, or from one object that maps files to labels."""
     if isinstance(data, dict):
         data = [{"file": file, "label": label} for file, label in data.items()]
-    records = [record for record in data if isinstance(record, dict)] if isinstance(data, list) else []
-    names = list(dict.fromkeys(name for record in records for name in record))
-    values = ([record.get(name) for name in names] for record in records)
-    return [names, *([str(value) if isinstance(value, str | int | float) else "" for value in row] for row in values)]
+    numbered = enumerate(data if isinstance(data, list) else (), 1)
+    records = {number: record for number, record in numbered if isinstance(record, dict) and record}
+    names = list(dict.fromkeys(name for record in records.values() for name in record))
+    return [(0, names), *((number, [_text(record.get(name)) for name in names]) for number, record in records.items())]
 
 
-def _counts_rows(cells: Cells) -> bool:
-    return len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+def _text(value: Any) -> str:
+    if isinstance(value, list) and len(value) <= 1:
+        return _text(value[0]) if value else ""
+    return "" if value is None else str(value)
+
+
+def result_headings(sheet: Sheet) -> tuple[int, Cells] | None:
+    """The row of headings, if serve-batch wrote this table. A person may have typed a title above it."""
+    rows = ((number, [cell.lower() for cell in cells]) for number, cells in sheet[:20])
+    return next((row for row in rows if set(row[1]) >= RESULT_HEADINGS), None)
+
+
+def read_results(sheet: Sheet, path: Path) -> dict[str, str]:
+    """Each photo's class, as its verdict says. The label of a rejected photo is only the class that it is most like."""
+    start, headings = result_headings(sheet) or (0, [])
+    classes: dict[str, str] = {}
+    left_out: Counter[str] = Counter()
+    for number, cells in sheet:
+        row = dict(zip(headings, cells, strict=False))
+        if number <= start or not row.get("path") or row["path"].lower() == "path":
+            continue
+        verdict, label = row.get("verdict", "").lower(), re.sub(r"^'(?=[-=+@'])", "", row.get("label", ""))
+        photo = os.path.normpath(locate(row["path"], path.parent) or row["path"])
+        classes.pop(photo, None)  # a photo that changed has several rows, and the last one counts
+        if not (verdict or label or os.path.lexists(photo)):
+            continue  # a note
+        where = f"row {number} of {path}"
+        check(verdict in VERDICT_FOLDERS, f'{where} has the verdict "{verdict}". Write known, unknown or review.')
+        check(bool(label) or verdict != "known", f"{where} is known, but has no label. Write its class.")
+        if verdict in ("review", "error"):
+            left_out[f"marked {verdict}"] += 1
+        elif row.get("frame") or row.get("time"):
+            left_out["of video frames"] += 1
+        elif not os.path.isfile(photo):
+            left_out["whose photo is not there"] += 1
+        else:
+            classes[photo] = label if verdict == "known" else UNKNOWN
+    reasons = ", ".join(f"{count} {reason}" for reason, count in left_out.items()) or "it has none"
+    check(
+        bool(classes),
+        f"{path} has no row to learn from ({reasons}). Mark photos known or unknown, and run this in the folder "
+        "where serve-batch ran.",
+    )
+    if left_out:
+        log.warning("Left out these rows of %s: %s.", path, reasons)
+    return classes
+
+
+def read_table(sheet: Sheet, path: Path, index: PhotoIndex) -> Labels | None:
+    """None for a table with no column of these photos, or with nothing beside that."""
+    (count, _), at = _photo_column(sheet[:SAMPLE_ROWS], path, index)
+    if not count:
+        return None
+    above = takewhile(lambda row: not index.find(_cell(row[1], at), path), sheet)
+    titles = [row for row in above if sum(map(bool, row[1])) > 1 and not is_photo_name(_cell(row[1], at))]
+    worded = [row for row in titles if any(_is_heading(cell, FILE_HEADING, *LABEL_HEADINGS) for cell in row[1])]
+    start, headings = next(reversed(worded or titles), (-1, []))
+    body = [
+        (number, cells)
+        for number, cells in sheet
+        if number > start and (is_photo_name(_cell(cells, at)) or index.find(_cell(cells, at), path))
+    ]
+    width = max(len(cells) for _, cells in [*body, (start, headings)])
+    columns = {column: [_cell(cells, column) for _, cells in body] for column in range(width)}
+    files = columns.pop(at)
+    split_at = next((column for column in columns if _is_heading(_cell(headings, column), SPLIT_HEADING)), -1)
+    splits = columns.pop(split_at, [""] * len(body))
+    labels = _label_column([(_cell(headings, column), cells) for column, cells in columns.items()])
+    check(any(labels), f'it is not clear which column of {path} holds the classes. Fill one headed "label".')
+    for (number, _), label in zip(body, labels, strict=True):
+        check(
+            not re.search(r"""^[\[{].*['"]|\n""", label),
+            f"the label in row {number} of {path} is not one name: {label[:60]!r}. Give each photo one class, "
+            "and close any quote.",
+        )
+    rows = zip(files, labels, (f"row {number}" for number, _ in body), map(split_of, splits), strict=True)
+    is_stated = any(_is_heading(heading, LABEL_HEADINGS[0]) for heading in headings)
+    return Labels(path, [Row(*row) for row in rows], is_stated)
+
+
+def _photo_column(sheet: Sheet, path: Path, index: PhotoIndex) -> tuple[tuple[int, bool], int]:
+    """How well the best column names the photos, and which column that is."""
+    rows, ranks = [cells for _, cells in sheet if sum(map(bool, cells)) > 1], []
+    for at in range(max(map(len, rows), default=0)):
+        found = {paths[0]: cell for row in rows if (paths := index.find(cell := _cell(row, at), path))}
+        # Row numbers can match names without their suffixes, so a column of whole names counts for more.
+        count = len(found) * (10 if any(map(is_photo_name, found.values())) else 1)
+        ranks.append(((count, bool(count) and _is_heading(_cell(rows[0], at), FILE_HEADING)), at))
+    return max(ranks, key=lambda rank: rank[0], default=((0, False), 0))
+
+
+def _label_column(columns: list[tuple[str, Cells]]) -> Cells:
+    """The labels among these headed columns, or none if that is in doubt."""
+    filled = [(heading, cells) for heading, cells in columns if any(cells)]
+    by_kind = ([column for column in filled if _is_heading(column[0], kind)] for kind in LABEL_HEADINGS)
+    if not (candidates := next(filter(None, by_kind), [])):
+        flags = [column for column in filled if column[0] and set(column[1]) <= {"0", "1", "0.0", "1.0"}]
+        if len(flags) > 1:  # a column for each class, with a 1 in one of them
+            rows = zip(*(cells for _, cells in flags), strict=True)
+            marked = [[flag[0] for flag, cell in zip(flags, row, strict=True) if float(cell)] for row in rows]
+            return ["".join(names) for names in marked] if max(map(len, marked)) == 1 else []
+        if not any(_is_heading(heading, LABEL_HEADINGS[0]) for heading, _ in columns):
+            candidates = [column for column in filled if _may_be_labels(column[1], is_alone=len(filled) == 1)]
+    # Several columns will do if they group the photos alike, as a class's number and its name do.
+    groups = len(set(zip(*(cells for _, cells in candidates), strict=True)))
+    if any(len(set(cells)) != groups for _, cells in candidates):
+        candidates = [column for column in candidates if column[0].lower() == "label"]
+    return min((cells for _, cells in candidates), key=lambda cells: "".join(cells).isdigit(), default=[])
+
+
+def _may_be_labels(cells: Cells, is_alone: bool) -> bool:
+    """With no heading to go by, measurements and row numbers are ruled out."""
+    counts_rows = not is_alone and len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+    return not counts_rows and not all(re.fullmatch(MEASUREMENT, cell) for cell in filter(None, cells))
 
 
 def _cell(cells: Cells, at: int) -> str:
@@ -223,14 +196,3 @@ def _cell(cells: Cells, at: int) -> str:
 
 def _is_heading(cell: str, *patterns: str) -> bool:
     return bool(name := "".join(words_in(cell))) and any(re.fullmatch(pattern, name) for pattern in patterns)
-
-
-def _one_spelling(cells: Cells) -> Cells:
-    """People type "Hex bolt" and "hex  bolt." for one class, and programs 3 and 3.0. The letters "a" and "A" differ."""
-    labels = [re.sub(r"^(\d+)\.0$", r"\1", " ".join(same_name(cell).split())) for cell in cells]
-    plain = (unicodedata.normalize("NFKC", label).rstrip(".") for label in labels)
-    keys = [label.casefold() if len(label) > 1 else label for label in plain]
-    commonest: dict[str, str] = dict.fromkeys(NO_LABEL, "")
-    for (key, label), _ in Counter(zip(keys, labels, strict=True)).most_common():
-        commonest.setdefault(key, label)
-    return [commonest[key] for key in keys]

@@ -6,34 +6,7 @@ import os
 import pytest
 
 from fobor import FoborError
-from fobor.inputs.datasets.dataset import read_classes, read_unlabelled
-
-
-def expand(pattern):
-    """ "a/{b,c}" gives a/b and a/c."""
-    if "{" not in pattern:
-        return [pattern]
-    before, rest = pattern.split("{", 1)
-    choices, after = rest.split("}", 1)
-    return [path for choice in choices.split(",") for path in expand(before + choice + after)]
-
-
-@pytest.fixture
-def lay_out(tmp_path, monkeypatch):
-    """A folder gets three photos, and a path that ends in a slash stays empty. Listing reads no photo."""
-    monkeypatch.chdir(tmp_path)
-
-    def make(patterns, **texts):
-        for path in (path for pattern in patterns.split() for path in expand(pattern)):
-            files = [path] if "." in path else [] if path.endswith("/") else expand(path + "/{0,1,2}.jpg")
-            (tmp_path / "data" / os.path.dirname(files[0] if files else path)).mkdir(parents=True, exist_ok=True)
-            for file in files:
-                (tmp_path / "data" / file).touch()
-        for name, text in texts.items():
-            (tmp_path / "data" / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return "data"
-
-    return make
+from fobor.inputs.datasets.dataset import photos_by_class, read_classes, read_unlabelled
 
 
 def counts(dataset):
@@ -70,6 +43,7 @@ def counts(dataset):
         ("{a,b}/images", ("a b", 6, 0, 0)),
         ("good/{left,right}", ("good", 6, 0, 0)),
         ("bolts/{2024-05-01,2024-05-02}", ("bolts", 6, 0, 0)),
+        ("{train,valid}/{a,b,Unlabeled}", ("a b", 6, 6, 0)),
         ("bolts bolts/more", ("bolts", 6, 0, 0)),
     ],
 )
@@ -158,10 +132,12 @@ def test_tables_among_folders(lay_out, patterns, texts, expected):
 @pytest.mark.parametrize(
     ("patterns", "text", "message"),
     [
-        ("images", "0.jpg,a\n1.jpg,b\n0.jpg,b", 'rows 1 and 3 .* both "a" and "b"'),
+        ("images", "0.jpg,a\n1.jpg,b\n0.jpg,b", '0.jpg is "a" in row 1 .* "b" in row 3'),
         ("images", "file,colour,size\n0.jpg,red,big\n1.jpg,red,small\n2.jpg,blue,big", 'headed "label"'),
         ("images", "file,label,by\n0.jpg,,Ann\n1.jpg,,Ann", 'headed "label"'),
         ("images", "n,file,taken\n1,0.jpg,2024-05-01\n2,1.jpg,2024-05-01", 'headed "label"'),
+        ("images", '0.jpg,a\n1.jpg,"b\n2.jpg,b', "row 2 .* is not one name"),
+        ("{a,b}", "file,label\na/0.jpg,a\na/1.jpg,b\nb/0.jpg,b", "give different classes"),
         ("images", "0.jpg,a\n7.jpg,b", 'no photo of "b".*7.jpg in row 2'),
         ("images", "0.jpg,é".encode("cp1252"), "Save it as UTF-8"),
         ("{images1,images2}", "0.jpg,a\n1.jpg,b", "row 1 .* could be .*images1/0.jpg or .*images2/0.jpg"),
@@ -171,3 +147,34 @@ def test_tables_among_folders(lay_out, patterns, texts, expected):
 def test_tables_that_are_unclear(lay_out, patterns, text, message):
     with pytest.raises(FoborError, match=message):
         read_classes(lay_out(patterns, **{"t.csv": text}), None, None, 0)
+
+
+@pytest.mark.parametrize("folder", ["images", "scans"])
+@pytest.mark.parametrize("line", ['{"file": "1.jpg", "label": "b"', "[1]"])
+def test_a_bad_line_of_json_is_named(lay_out, folder, line):
+    data = lay_out(folder, **{"m.jsonl": f'{{"file": "0.jpg", "label": "a"}}\n\n{line}\n'})
+    for source in (data, f"{data}/m.jsonl"):
+        with pytest.raises(FoborError, match=r"line 3 of data/m\.jsonl is not"):
+            read_classes(source, None, None, 0)
+
+
+@pytest.mark.skipif(not hasattr(os, "seteuid"), reason="needs POSIX permissions")
+@pytest.mark.parametrize("closed", ["data", "data/b", "data/b/more", "elsewhere"])
+def test_a_folder_that_may_not_be_read_is_named(lay_out, closed):
+    lay_out("{a,b} b/more")
+    os.makedirs("elsewhere/c")
+    os.symlink("../elsewhere/c", "data/c")
+    open("elsewhere/c/0.jpg", "w").close()
+    read_classes("data", None, None, 0)  # this loads every module while all may be read
+    user = os.geteuid()
+    os.chmod(".", 0o755)
+    os.chmod(closed, 0)
+    os.seteuid(user or 65534)  # root may read anything
+    try:
+        named = "data/c" if closed == "elsewhere" else closed
+        for read in (lambda: read_classes("data", None, None, 0), lambda: photos_by_class("data", ["a"])):
+            with pytest.raises(FoborError, match=f"^{named} can't be read: permission denied"):
+                read()
+    finally:
+        os.seteuid(user)
+        os.chmod(closed, 0o755)
