@@ -63,7 +63,7 @@ def time_graph(contender: Contender, bundle: Path, task: Path | None, work: Work
         batches = [_noise(engine, engine.batch_size)] * work.batches
         count = engine.batch_size * work.batches
         rate = best_rate(
-            lambda: list(threaded_map(engine.run, batches, engine.lanes, work.batches)), count, work.repeats
+            lambda: list(threaded_map(engine.run, batches, engine.workers, work.batches)), count, work.repeats
         )
         latency = 1000 / best_rate(partial(engine.run, _noise(engine, 1)), 1, 5 * work.repeats)
         result = task and fobor.evaluate(detector, task / "test" / "known", task / "test" / "near")

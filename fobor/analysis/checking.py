@@ -19,7 +19,7 @@ from fobor.inputs.photos.worker import Failure
 from fobor.runtime.detector import Detector
 from fobor.runtime.engines import ENGINES, usable_engines
 from fobor.runtime.engines.base import Graph, Outputs, joined
-from fobor.runtime.probe import disagreement
+from fobor.runtime.self_test import disagreement
 from fobor.system.progress import progress
 
 MOST_PHOTOS = 16

@@ -16,7 +16,7 @@ from fobor.export import graph as graphs
 from fobor.export.quantise import quantise
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.runtime.engines.base import Graph
-from fobor.runtime.probe import probe_pixels
+from fobor.runtime.self_test import self_test_pixels
 from fobor.system.progress import progress
 
 RANGE_VIEWS = 16
@@ -38,7 +38,7 @@ def save_encoder(
     )
     if PRECISIONS[precision].quantised:
         # The probe's patterns widen the ranges for photos unlike the known ones.
-        photos = np.concatenate([known[: max(1, RANGE_VIEWS // views)], probe_pixels(side)])
+        photos = np.concatenate([known[: max(1, RANGE_VIEWS // views)], self_test_pixels(side)])
         batches = np.array_split(photos, -(-len(photos) * views // 4))
         encoder = Encoder(*quantise(encoder, progress(batches, "Measuring ranges", "batches"), target))
     example, path = torch.zeros(2, side, side, 3, dtype=torch.uint8), folder / ENCODER_GRAPH

@@ -35,7 +35,7 @@ from fobor.runtime.engines.base import EngineOptions, Graph, Outputs, joined
 from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.engines.tensorrt import build as tensorrt
 from fobor.runtime.feature_store import FeatureStore, NotFiniteError, check_finite
-from fobor.runtime.probe import disagreement, probe_pixels
+from fobor.runtime.self_test import disagreement, self_test_pixels
 from fobor.system.machine import gpus, limit_torch
 from fobor.system.progress import log
 from fobor.teaching.compose import compose
@@ -114,7 +114,7 @@ class _Export:
         if plan.flatter and calibration.source == "cross-fitted" and not SCORES[fitted.head.spec.score].weighted:
             calibration = replace(calibration, source="training")
 
-        pixels = probe_pixels(graph.side)
+        pixels = self_test_pixels(graph.side)
         check_finite(features := joined(engines.map(pixels)))
         del engines, store
         compose(self.folder, graph.path, fitted.head, pixels, features)

@@ -90,7 +90,7 @@ class Batcher:
         self.loader, self.engines = loader, engines
         size, workers = engines.batch_size, loader.pool.size
         decoders = max(2, -(-workers * min(size, PHOTOS_A_JOB) // size)) + (
-            loader.decoder.lanes if loader.decoder else 0
+            loader.decoder.workers if loader.decoder else 0
         )
         self.window = size * (decoders + engines.count + 2)
         self._decoding = _Stage(decoders)

@@ -34,7 +34,7 @@ class Loader:
         self._stopping = threading.Lock()
 
     def use_gpus(self, gpus: Sequence[Gpu], verify: Callable[[list[DevicePhoto], np.ndarray], None]) -> None:
-        """Decode on these GPUs, if the decoder starts and passes its probe. With none, decode in the workers.
+        """Decode on these GPUs, if the decoder starts and passes its self-test. With none, decode in the workers.
 
         `verify` gets photos on each GPU with a copy of their pixels, and raises if an engine can't take them.
         """
@@ -43,12 +43,12 @@ class Loader:
             return
         try:
             from fobor.runtime.gpu.decoder import GpuDecoder
-            from fobor.runtime.gpu.decoder_check import DecoderProbe
+            from fobor.runtime.gpu.decoder_self_test import DecoderSelfTest
 
-            decoder, probe = GpuDecoder(self.preprocessing, gpus), DecoderProbe(self.preprocessing)
-            for photos in {batch[0].device: batch for batch in probe.verify(decoder)}.values():
-                verify(photos, probe.download(photos))
-            self.find_gaps, self.decoder = not probe.is_safe_with_gaps(decoder), decoder
+            decoder, self_test = GpuDecoder(self.preprocessing, gpus), DecoderSelfTest(self.preprocessing)
+            for photos in {batch[0].device: batch for batch in self_test.verify(decoder)}.values():
+                verify(photos, self_test.download(photos))
+            self.find_gaps, self.decoder = not self_test.is_safe_with_gaps(decoder), decoder
         except ImportError as error:
             self._stop(f'{error}. Run: pip install ".[{gpu_extra()}]"')
         except Exception as error:  # native libraries raise every kind of error

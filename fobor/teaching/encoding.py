@@ -9,12 +9,11 @@ import numpy as np
 
 from fobor.bundle.bundle import Bundle
 from fobor.calib.support import Row, Support
-from fobor.errors import FoborError
 from fobor.runtime.engines import Candidates
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.feature_store import check_finite
-from fobor.runtime.probe import Probe, disagreement
+from fobor.runtime.self_test import SelfTest
 from fobor.system.streams import batched
 from fobor.teaching.augment import augment, with_views
 from fobor.teaching.encode import support_of
@@ -36,15 +35,14 @@ class BundleEncoder:
         threads: int | None = None,
         trust_engine: bool = False,
     ) -> None:
-        self.head, self.terms, self.probe = bundle.head(), tuple(support.measured), Probe(bundle)
+        self.head, self.terms, self.probe = bundle.head(), tuple(support.measured), SelfTest(bundle)
         self.probe_features: Outputs = {}
         options = EngineOptions(batch_size, True, threads, trust_engine)
         self.engines = EnginePool(Candidates(Graph.encoder_of(bundle), device, engine).open_next(options, self._verify))
 
     def _verify(self, engine: Engine) -> None:
         self.probe_features = engine.run(list(self.probe.pixels))
-        if fault := disagreement(self.head(self.probe_features), self.probe.expected, self.probe.tolerance):
-            raise FoborError(f"it fails this bundle's probe on {engine.device}: {fault}.")
+        self.probe.compare(engine, self.head(self.probe_features))
 
     def encode(self, photos: Iterable[tuple[Row, np.ndarray]], sizes: Counter[int] | None = None) -> Support | None:
         """The rows of those photos and their views, or None if none. `sizes` counts each class's earlier photos."""

@@ -3,14 +3,14 @@
 import numpy as np
 
 from fobor.calib.support import Role, Row
-from fobor.runtime.probe import probe_pixels
+from fobor.runtime.self_test import self_test_pixels
 
 
 def synthetic_pictures(side: int) -> dict[Row, np.ndarray]:
     """A head learns from some as unknowns. The others are kept from it, so that trying them is a fair test."""
     random, shape = np.random.default_rng(0), (side, side, 3)
     y, x = np.mgrid[0 : 1 : side * 1j, 0 : 1 : side * 1j][..., None]
-    rings, chequers, stripes = probe_pixels(side)
+    rings, chequers, stripes = self_test_pixels(side)
     learned = {
         "a black frame": 0,
         "a grey frame": 128,

@@ -15,7 +15,7 @@ from fobor.runtime.engines import usable_engines
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.torch_runner import CpuRunner
-from fobor.runtime.probe import Probe
+from fobor.runtime.self_test import SelfTest
 from tests.helpers import photo
 from tests.runtime.engines.samples import CPU_INT8, noise
 
@@ -30,12 +30,12 @@ def test_every_usable_engine_passes(cli):
         assert check["outcome"] == "skipped" or (check["photos"] == 16 and check["error"] < check["allowed"])
 
 
-def test_an_engine_that_is_wrong_beyond_its_probe_fails_the_command(cli, tmp_path, monkeypatch):
+def test_an_engine_that_is_wrong_beyond_its_self_test_fails_the_command(cli, tmp_path, monkeypatch):
     def execute(engine, photos, real=OnnxRuntimeEngine.execute):
         outputs = real(engine, photos)
         return outputs | {"score": outputs["score"] + 1000}
 
-    monkeypatch.setattr(Probe, "verify", lambda *_: None)
+    monkeypatch.setattr(SelfTest, "verify", lambda *_: None)
     monkeypatch.setattr(OnnxRuntimeEngine, "execute", execute)
     monkeypatch.setattr(checking, "in_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(checking, "usable_engines", lambda: [("tensorrt", "cuda"), ("onnxruntime", "cpu")])

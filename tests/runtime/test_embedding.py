@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -104,8 +105,10 @@ bundle, photo, extra = sys.argv[1:]
 """
 
 
-@pytest.mark.parametrize("engine", ["auto", "onnxruntime"])
+@pytest.mark.parametrize("engine", ["auto", "onnxruntime", "openvino"])
 def test_forked_workers_answer_and_exit(detector, engine):
+    if engine != "auto" and not find_spec(engine):
+        pytest.skip(f"{engine} is not installed")
     code = f"""{START}
 detector = Detector.load(bundle, device="cpu", engine=extra, threads=2)
 detector.predict(photo)

@@ -117,12 +117,12 @@ class EngineOptions:
 
 
 class Engine(ABC):
-    """`run` may be called from `lanes` threads at once, which is how copies and compute overlap."""
+    """`run` may be called from `workers` threads at once, which is how copies and compute overlap."""
 
     name: ClassVar[str]
     devices: ClassVar[tuple[str, ...]]
     version: str
-    lanes = 1
+    workers = 1
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         self.graph, self.gpu = graph, gpu

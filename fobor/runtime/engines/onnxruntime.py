@@ -51,11 +51,11 @@ class OnnxRuntimeEngine(Engine):
         super().__init__(graph, gpu, options)
         self.ort = import_onnxruntime()
         self.version = self.ort.__version__
-        self.lanes = 2 if gpu else self.threads if options.throughput else 1
+        self.workers = 2 if gpu else self.threads if options.throughput else 1
         session_options = self.ort.SessionOptions()
         session_options.log_severity_level = 4  # errors come back as exceptions
-        # With a lane a core, each caller's own thread does all its work, and no core waits for another.
-        session_options.intra_op_num_threads = 1 if gpu else self.threads // self.lanes
+        # With a worker a core, each caller's own thread does all its work, and no core waits for another.
+        session_options.intra_op_num_threads = 1 if gpu else self.threads // self.workers
         providers: list[Any] = ["CPUExecutionProvider"]
         if gpu:
             with redirect_stdout(sys.stderr):  # it prints its complaints, and rows may be going to standard output
@@ -73,7 +73,7 @@ class OnnxRuntimeEngine(Engine):
             'needs: pip install "onnxruntime-gpu[cuda,cudnn]"',
         )
         self._stagings: LifoQueue[Any] = LifoQueue()
-        for _ in range(self.lanes):
+        for _ in range(self.workers):
             self._stagings.put(None)  # made when first needed, so that batches on the host need no CUDA bindings
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:

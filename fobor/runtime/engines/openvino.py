@@ -1,12 +1,11 @@
 """OpenVINO: the faster CPU engine on x86 with VNNI."""
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from queue import SimpleQueue
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -32,15 +31,9 @@ def import_openvino() -> ModuleType:
 class OpenVinoEngine(Engine):
     name = "openvino"
     devices = ("cpu",)
-    _started_in: ClassVar[int | None] = None  # OpenVINO keeps its thread pools for the life of the process
 
     @classmethod
     def why_unavailable(cls, device: str) -> str | None:
-        if cls._started_in not in (None, os.getpid()):
-            return (
-                "it was started before this process forked, and its threads are gone. "
-                "Use --engine auto, or load the detector after the fork"
-            )
         return None if find_spec("openvino") else 'it is not installed. On x86, run: pip install ".[cpu]"'
 
     @classmethod
@@ -50,9 +43,9 @@ class OpenVinoEngine(Engine):
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         super().__init__(graph, gpu, options)
-        self.ov, OpenVinoEngine._started_in = import_openvino(), os.getpid()
+        self.ov = import_openvino()
         self.version = self.ov.__version__
-        # The first tensor starts OpenVINO's numpy binding, which deadlocks if two lanes reach it at once.
+        # The first tensor starts OpenVINO's numpy binding, which deadlocks if two workers reach it at once.
         self.ov.Tensor(np.zeros(1, np.uint8), shared_memory=True)
         config = {
             # Left to itself it would run the head in bf16, which scores near 1 / C do not survive.
@@ -66,9 +59,9 @@ class OpenVinoEngine(Engine):
             compiled = self._compile(config)
         except RuntimeError as error:
             raise FoborError(f"OpenVINO can't load the graph: {' '.join(str(error).split())}") from None
-        self.lanes = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self.workers = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self._requests: SimpleQueue[Any] = SimpleQueue()
-        for _ in range(self.lanes):
+        for _ in range(self.workers):
             self._requests.put(compiled.create_infer_request())
 
     def _compile(self, config: dict[str, Any]) -> Any:

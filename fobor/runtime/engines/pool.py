@@ -15,7 +15,7 @@ from fobor.runtime.engines import Candidates
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.loader import Loader
 from fobor.runtime.pixels import DevicePhoto, Pixels, device_of, on_host
-from fobor.runtime.probe import Probe, disagreement
+from fobor.runtime.self_test import SelfTest, disagreement
 from fobor.system.machine import cause_of
 from fobor.system.progress import log
 from fobor.system.streams import batched, threaded_map
@@ -34,10 +34,10 @@ class EnginePool:
     def _use(self, engines: list[Engine]) -> None:
         with self._freed:
             self.engines = engines
-            self.count = sum(engine.lanes for engine in engines)
+            self.count = sum(engine.workers for engine in engines)
             self.batch_size = max(engine.batch_size for engine in engines)
             # An engine is listed once for each batch that it could start now.
-            self._free = [engine for turn in range(self.count) for engine in engines if turn < engine.lanes]
+            self._free = [engine for turn in range(self.count) for engine in engines if turn < engine.workers]
 
     def run(self, photos: Sequence[Pixels]) -> Outputs:
         with self._freed:
@@ -83,7 +83,7 @@ class ServingPool(EnginePool):
         loader: Loader,
         outputs: tuple[str, ...] = SERVED,
     ) -> None:
-        self._graph, self._probe = Graph.of(bundle, outputs), Probe(bundle)
+        self._graph, self._self_test = Graph.of(bundle, outputs), SelfTest(bundle)
         self._device, self._engine, self._options, self._loader = device, engine, options, loader
         self._starting = threading.Lock()
         self._generation, self.failure = 0, ""
@@ -105,7 +105,7 @@ class ServingPool(EnginePool):
         self._recovering(super().warm_up)
 
     def _open(self, candidates: Candidates, options: EngineOptions) -> list[Engine]:
-        engines = candidates.open_next(options, self._probe.verify)
+        engines = candidates.open_next(options, self._self_test.verify)
         if self._options.throughput:
             gpus = [engine.gpu for engine in engines if engine.gpu]
             self._loader.use_gpus(gpus, partial(self._verify_feeding, EnginePool(engines)))
@@ -116,7 +116,7 @@ class ServingPool(EnginePool):
 
     def _verify_feeding(self, pool: EnginePool, photos: list[DevicePhoto], pixels: np.ndarray) -> None:
         """An engine must give the same for photos that lie on its GPU as for copies on the host."""
-        if fault := disagreement(pool.run(photos), pool.run(list(pixels)), self._probe.tolerance):
+        if fault := disagreement(pool.run(photos), pool.run(list(pixels)), self._self_test.tolerance):
             raise FoborError(f"when {pool.engines[0].name} is given photos on the GPU, {fault}.")
 
     def _recovering[T](self, work: Callable[[], T]) -> T:

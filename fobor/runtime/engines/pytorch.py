@@ -27,12 +27,12 @@ class PyTorchEngine(Engine):
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         import torch
 
-        from fobor.runtime.engines.torch_runner import LANES, CpuRunner, CudaRunner
+        from fobor.runtime.engines.torch_runner import WORKERS, CpuRunner, CudaRunner
 
         super().__init__(graph, gpu, options)
         limit_torch(options.threads)
         self.version = torch.__version__
-        self.lanes = LANES if gpu else 1
+        self.workers = WORKERS if gpu else 1
         self.runner = CudaRunner(graph, gpu.index) if gpu else CpuRunner(graph)
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:

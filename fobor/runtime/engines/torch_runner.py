@@ -20,14 +20,14 @@ from fobor.errors import FoborError
 from fobor.network.composed import load_network
 from fobor.runtime.engines.base import Graph, Outputs
 from fobor.runtime.pixels import Pixels, device_of, on_host
-from fobor.runtime.probe import disagreement
+from fobor.runtime.self_test import disagreement
 from fobor.system.machine import OutOfMemoryError
 from fobor.system.progress import log
 
 if TYPE_CHECKING:
     from fobor.runtime.gpu.cuda import Staging
 
-LANES = 2
+WORKERS = 2
 HOPPER = (9, 0)
 # Compiling takes about this long, so it waits until the GPU has been as busy. A short run never pays for it.
 COMPILE_AFTER_SECONDS = 20.0
@@ -87,7 +87,7 @@ class _CapturedGraph:
     outputs: dict[str, Tensor]
 
 
-class _Lane:
+class _Worker:
     """A stream for copies, and pinned memory to copy from."""
 
     def __init__(self, device: torch.device, side: int) -> None:
@@ -128,9 +128,9 @@ class CudaRunner:
         self._captures: dict[int, _CapturedGraph] = {}
         self._busy_seconds = 0.0
         self._launching = threading.Lock()
-        self._lanes: LifoQueue[_Lane] = LifoQueue()
-        for _ in range(LANES):
-            self._lanes.put(_Lane(self.device, graph.side))
+        self._workers: LifoQueue[_Worker] = LifoQueue()
+        for _ in range(WORKERS):
+            self._workers.put(_Worker(self.device, graph.side))
 
     def compile_soon(self) -> None:
         """At the next full batch."""
@@ -138,18 +138,18 @@ class CudaRunner:
 
     @torch.no_grad()
     def run(self, photos: Sequence[Pixels], full: int) -> Outputs:
-        lane = self._lanes.get()
+        worker = self._workers.get()
         try:
-            with torch.cuda.stream(lane.stream):
-                pixels = lane.upload(photos)
+            with torch.cuda.stream(worker.stream):
+                pixels = worker.upload(photos)
                 with self._launching:
-                    self._stream.wait_stream(lane.stream)
+                    self._stream.wait_stream(worker.stream)
                     with torch.cuda.stream(self._stream):
                         outputs = self._launch(pixels, full)
-                    lane.stream.wait_stream(self._stream)
+                    worker.stream.wait_stream(self._stream)
                 started = time.perf_counter()
                 results = {name: value.cpu().numpy() for name, value in outputs.items()}
-                self._busy_seconds += (time.perf_counter() - started) / LANES
+                self._busy_seconds += (time.perf_counter() - started) / WORKERS
                 return results
         except torch.OutOfMemoryError as error:
             with self._launching:
@@ -157,7 +157,7 @@ class CudaRunner:
                 self._captures.clear()
             raise OutOfMemoryError(str(error)) from None
         finally:
-            self._lanes.put(lane)
+            self._workers.put(worker)
 
     def _launch(self, pixels: Tensor, full: int) -> dict[str, Tensor]:
         rows = len(pixels)

@@ -15,8 +15,8 @@ from fobor.runtime.gpu.resize import Resizer
 from fobor.runtime.pixels import DevicePhoto
 from fobor.system.machine import Gpu, usable_cores
 
-LANES = 3
-# A lane holds full-size pictures of up to this many bytes at once, or this share of the memory that the engine left.
+WORKERS = 3
+# A worker holds full-size pictures of up to this many bytes at once, or this share of the memory that the engine left.
 GROUP_BYTES, GROUP_SHARE = 2**30, 0.05
 # Without it colour is upsampled in blocks, where libjpeg interpolates it.
 OPTIONS = ":fancy_upsampling=1"
@@ -41,7 +41,7 @@ class _Lease:
         weakref.finalize(self, spare.append, memory)
 
 
-class _Lane:
+class _Worker:
     def __init__(self, preprocessing: Preprocessing, gpu: Gpu, threads: int) -> None:
         self.preprocessing, self.cuda, codec = preprocessing, Context(gpu.index), import_nvimgcodec()
         self.spare: deque[Memory] = deque()
@@ -102,18 +102,18 @@ def _address(array: dict[str, Any], jpeg: PlainJpeg) -> int | None:
 
 
 class GpuDecoder:
-    """`load` may be called from `lanes` threads at once. The GPUs take batches in turn."""
+    """`load` may be called from `workers` threads at once. The GPUs take batches in turn."""
 
     def __init__(self, preprocessing: Preprocessing, gpus: Sequence[Gpu]) -> None:
-        self.preprocessing, self.lanes = preprocessing, LANES * len(gpus)
-        self._free: SimpleQueue[_Lane] = SimpleQueue()
-        for gpu in [*gpus] * LANES:
-            self._free.put(_Lane(preprocessing, gpu, max(1, usable_cores() // self.lanes)))
+        self.preprocessing, self.workers = preprocessing, WORKERS * len(gpus)
+        self._free: SimpleQueue[_Worker] = SimpleQueue()
+        for gpu in [*gpus] * WORKERS:
+            self._free.put(_Worker(preprocessing, gpu, max(1, usable_cores() // self.workers)))
 
     def load(self, jpegs: Sequence[PlainJpeg]) -> list[DevicePhoto | None]:
         """None for each photo that the decoder refuses, or whose file has changed."""
-        lane = self._free.get()
+        worker = self._free.get()
         try:
-            return lane.load(jpegs)
+            return worker.load(jpegs)
         finally:
-            self._free.put(lane)
+            self._free.put(worker)

@@ -63,7 +63,7 @@ def codec(driver, host_kernels, monkeypatch):
 
     standin, driver.kernels = Codec(driver), host_kernels
     monkeypatch.setattr(gpu_decoder, "import_nvimgcodec", lambda: standin)
-    monkeypatch.setattr(gpu_decoder, "LANES", 2)
+    monkeypatch.setattr(gpu_decoder, "WORKERS", 2)
     return standin
 
 

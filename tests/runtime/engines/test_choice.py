@@ -86,7 +86,7 @@ def test_a_process_held_to_one_core_starts_one_of_everything(seeded_bundle, conf
         f"import os, sys, torch, fobor; torch.set_num_threads(8); {confine}\n"
         "for engine in ('onnxruntime', 'pytorch'):\n"
         "    detector = fobor.Detector.load(sys.argv[1], engine=engine, device='cpu', throughput=True)\n"
-        "    print(detector.engines[0].threads, detector.engines[0].lanes, detector.pool.size)\n"
+        "    print(detector.engines[0].threads, detector.engines[0].workers, detector.pool.size)\n"
         "print(torch.get_num_threads())",
         seeded_bundle("fp32").folder,
     )

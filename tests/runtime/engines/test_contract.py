@@ -51,18 +51,18 @@ def test_it_equals_pytorch_at_any_batch_size(seeded_bundle, choice, precision, e
         assert_agree(bundle, engine.run(photos[-size:]), {"score": expected["score"][-size:]})
 
 
-def test_lanes_do_not_mix_their_batches(seeded_bundle, choice):
+def test_workers_do_not_mix_their_batches(seeded_bundle, choice):
     bundle = seeded_bundle("fp32")
     graph, photos = Graph.of(bundle), pixels_for(bundle, 24)
     expected = CpuRunner(graph).run(photos, 24)["score"]
     engine = open_engines(graph, options=EngineOptions(8, throughput=True), **choice)[0]
     spans = [slice(start % 16, start % 16 + 1 + start % 8) for start in range(60)]
-    with ThreadPoolExecutor(engine.lanes) as threads:
+    with ThreadPoolExecutor(engine.workers) as threads:
         for span, got in zip(spans, threads.map(lambda span: engine.run(photos[span]), spans), strict=True):
             assert_agree(bundle, got, {"score": expected[span]})
 
 
-def test_it_passes_the_probe_and_names_photos(seeded_bundle, choice):
+def test_it_passes_the_self_test_and_names_photos(seeded_bundle, choice):
     with fobor.Detector.load(seeded_bundle("fp16", True).folder, **choice) as detector:
         results = detector.predict([class_photo(label, 99, 42, 32) for label in (2, 0, 1)])
     assert [result.label for result in results] == ["class 2", "class 0", "class 1"]

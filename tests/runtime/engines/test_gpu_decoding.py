@@ -28,7 +28,7 @@ pytest.importorskip("cuda.bindings")
 from fobor.runtime.gpu import decoder as gpu_decoder
 from fobor.runtime.gpu import resize as gpu_resize
 from fobor.runtime.gpu.cuda import Staging
-from fobor.runtime.gpu.decoder_check import swapped_profile
+from fobor.runtime.gpu.decoder_self_test import swapped_profile
 
 
 def jpeg(size=(500, 375), mode="RGB", form="JPEG", turn=None, **options):
@@ -209,13 +209,13 @@ def crash(*_):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda _, pixels: pixels[..., ::-1].copy(), "fails its probe"),
+        (lambda _, pixels: pixels[..., ::-1].copy(), "fails its self-test"),
         (lambda _, pixels: pixels // 2 if len(pixels) > 1000 else pixels, "that is large"),
         (lambda *_: None, "decodes no JPEG"),
         (crash, "RuntimeError: CUDA Runtime failure"),
     ],
 )
-def test_a_decoder_that_fails_its_probe_is_not_used_and_that_is_said_once(pool, codec, plain, spoil, cause, caplog):
+def test_a_decoder_that_fails_its_self_test_is_not_used_and_that_is_said_once(pool, codec, plain, spoil, cause, caplog):
     codec.spoil = spoil
     loader = started(pool)
     loader.use_gpus([CARD], lambda *_: None)
@@ -223,7 +223,7 @@ def test_a_decoder_that_fails_its_probe_is_not_used_and_that_is_said_once(pool, 
     assert caplog.text.count("decoded on the CPU") == caplog.text.count(cause) == 1
 
 
-def test_the_probe_notices_colour_that_is_upsampled_in_blocks(pool, codec, monkeypatch):
+def test_the_self_test_notices_colour_that_is_upsampled_in_blocks(pool, codec, monkeypatch):
     monkeypatch.setattr(gpu_decoder, "OPTIONS", ":fancy_upsampling=0")
     assert "that is 4:2:0" in started(pool).why_on_cpu
 

@@ -128,9 +128,9 @@ def test_pytorch_is_handed_the_batch_where_it_lies(driver, monkeypatch):
     address = driver.allocate(pixels.nbytes, 0)
     driver.view(address, pixels.nbytes, 0)[:] = pixels.ravel()
     first, last = (DevicePhoto(0, address + row * pixels[0].nbytes, driver, None) for row in (0, 2))
-    lane = torch_runner._Lane(torch.device("cuda", 0), 8)
-    np.testing.assert_array_equal(lane.upload([last, first, pixels[1], last]), pixels[[2, 0, 1, 2]])
-    np.testing.assert_array_equal(lane.upload([first, last]), pixels[[0, 2]])
+    worker = torch_runner._Worker(torch.device("cuda", 0), 8)
+    np.testing.assert_array_equal(worker.upload([last, first, pixels[1], last]), pixels[[2, 0, 1, 2]])
+    np.testing.assert_array_equal(worker.upload([first, last]), pixels[[0, 2]])
 
 
 def test_pytorch_captures_without_tf32_and_leaves_the_programs_setting():
@@ -142,7 +142,7 @@ def test_pytorch_captures_without_tf32_and_leaves_the_programs_setting():
 
 def test_the_gpu_path_imports_no_torch(driver):
     ran = run_python(
-        "import sys, fobor.runtime.gpu.decoder_check, fobor.runtime.engines.tensorrt.loading\n"
+        "import sys, fobor.runtime.gpu.decoder_self_test, fobor.runtime.engines.tensorrt.loading\n"
         "print('torch' in sys.modules, 'triton' in sys.modules)"
     )
     assert ran.stdout == "False False\n", ran.stderr

@@ -46,7 +46,7 @@ def sizes_built(trt):
 
 
 @both_kinds
-def test_lanes_and_cuda_graphs_keep_to_the_documented_rules(trt, driver, graph):
+def test_workers_and_cuda_graphs_keep_to_the_documented_rules(trt, driver, graph):
     photos, engine = noise(graph, 40), TensorRtEngine(graph, CARD, EngineOptions(16))
     expected = cpu_scores(graph, photos)
     spans = [slice(start % 24, start % 24 + (1, 2, 16, 11)[start % 4]) for start in range(48)]

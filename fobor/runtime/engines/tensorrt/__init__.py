@@ -31,7 +31,7 @@ class TensorRtEngine(Engine):
         return None
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
-        from fobor.runtime.engines.tensorrt.execution import LANES, Execution
+        from fobor.runtime.engines.tensorrt.execution import WORKERS, Execution
         from fobor.runtime.engines.tensorrt.loading import StageLoader
         from fobor.runtime.gpu.cuda import Context
 
@@ -43,7 +43,7 @@ class TensorRtEngine(Engine):
             stages = loader.chain(graph, self.batch_size)
             self.batch_size = min(self.batch_size, *(stage.largest_batch for stage in stages))
             self._execution = Execution(cuda, stages, self.batch_size)
-        self._loader, self.version, self.lanes = loader, loader.version, LANES
+        self._loader, self.version, self.workers = loader, loader.version, WORKERS
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:
         return self._execution.run(photos)

@@ -1,4 +1,4 @@
-"""Running a chain of TensorRT engines: two lanes of pinned buffers around one stream of compute."""
+"""Running a chain of TensorRT engines: two workers of pinned buffers around one stream of compute."""
 
 import math
 import threading
@@ -13,7 +13,7 @@ from fobor.runtime.engines.tensorrt.stage import Stage
 from fobor.runtime.gpu.cuda import Buffer, Context, Memory, Stream
 from fobor.runtime.pixels import Pixels
 
-LANES = 2
+WORKERS = 2
 # Up to this batch size, launching the kernels costs more than running them, so they are replayed as a CUDA graph.
 LARGEST_GRAPHED = 8
 
@@ -21,10 +21,10 @@ LARGEST_GRAPHED = 8
 def bytes_needed(stage: Stage, batch: int) -> int:
     """The most device memory that running an engine takes, beyond its weights."""
     tensors = (*stage.inputs.values(), *stage.outputs.values())
-    return stage.scratch_bytes + LANES * batch * sum(math.prod(row.shape) * row.dtype.itemsize for row in tensors)
+    return stage.scratch_bytes + WORKERS * batch * sum(math.prod(row.shape) * row.dtype.itemsize for row in tensors)
 
 
-class _Lane:
+class _Worker:
     """Buffers for one batch, and execution contexts for each batch size that gets a CUDA graph.
 
     A graph is valid only while its contexts keep the shapes and addresses that it was captured with.
@@ -41,7 +41,7 @@ class _Lane:
 class Execution:
     """Each engine's outputs are the next one's inputs of the same name, and never leave the device.
 
-    Only one lane computes at a time, while the other copies. So all share those tensors and one scratch memory.
+    Only one worker computes at a time, while the other copies. So all share those tensors and one scratch memory.
     """
 
     def __init__(self, cuda: Context, stages: Sequence[Stage], batch: int) -> None:
@@ -53,49 +53,49 @@ class Execution:
             for stage in stages[:-1]
             for name, row in stage.outputs.items()
         }
-        self._lanes: LifoQueue[_Lane] = LifoQueue()
-        for _ in range(LANES):
-            self._lanes.put(_Lane(cuda, stages, batch))
+        self._workers: LifoQueue[_Worker] = LifoQueue()
+        for _ in range(WORKERS):
+            self._workers.put(_Worker(cuda, stages, batch))
 
     def run(self, photos: Sequence[Pixels]) -> Outputs:
-        lane, rows, outputs = self._lanes.get(), len(photos), self.stages[-1].outputs
+        worker, rows, outputs = self._workers.get(), len(photos), self.stages[-1].outputs
         try:
             with self.cuda:
-                lane.stream.gather(photos, lane.buffers[INPUT])
+                worker.stream.gather(photos, worker.buffers[INPUT])
                 with self._computing:
                     try:
-                        self._compute(lane, rows)
+                        self._compute(worker, rows)
                     finally:  # an engine that started before a later one failed is still using the scratch memory
-                        lane.stream.wait()
+                        worker.stream.wait()
                 for name in outputs:
-                    lane.stream.download(lane.buffers[name], rows)
-                lane.stream.wait()
-            return {name: lane.buffers[name].host[:rows].copy() for name in outputs}
+                    worker.stream.download(worker.buffers[name], rows)
+                worker.stream.wait()
+            return {name: worker.buffers[name].host[:rows].copy() for name in outputs}
         finally:
-            self._lanes.put(lane)
+            self._workers.put(worker)
 
-    def _compute(self, lane: _Lane, rows: int) -> None:
-        if lane.graphs.get(rows) is not None:
-            lane.stream.replay(lane.graphs[rows])
+    def _compute(self, worker: _Worker, rows: int) -> None:
+        if worker.graphs.get(rows) is not None:
+            worker.stream.replay(worker.graphs[rows])
             return
         messages.clear()
         graphed = rows <= LARGEST_GRAPHED and not self.stages[0].captures_itself
-        contexts = self._contexts(lane, rows if graphed else 0)
+        contexts = self._contexts(worker, rows if graphed else 0)
         for stage, context in zip(self.stages, contexts, strict=True):
             if not all(context.set_input_shape(name, (rows, *row.shape)) for name, row in stage.inputs.items()):
                 raise messages.failure(f"take a batch of {rows}")
 
         def enqueue() -> bool:
-            return all(context.execute_async_v3(int(lane.stream.handle)) for context in contexts)
+            return all(context.execute_async_v3(int(worker.stream.handle)) for context in contexts)
 
         if not enqueue():
             raise messages.failure("run a batch")
-        if graphed and rows not in lane.graphs:
-            lane.stream.wait()  # the first run after a change of shape does work that must not be captured
-            lane.graphs[rows] = lane.stream.record(enqueue)
+        if graphed and rows not in worker.graphs:
+            worker.stream.wait()  # the first run after a change of shape does work that must not be captured
+            worker.graphs[rows] = worker.stream.record(enqueue)
 
-    def _contexts(self, lane: _Lane, key: int) -> list[Any]:
-        if key not in lane.contexts:
-            memories = self._between | {name: buffer.device for name, buffer in lane.buffers.items()}
-            lane.contexts[key] = [stage.new_context(self._scratch, memories) for stage in self.stages]
-        return lane.contexts[key]
+    def _contexts(self, worker: _Worker, key: int) -> list[Any]:
+        if key not in worker.contexts:
+            memories = self._between | {name: buffer.device for name, buffer in worker.buffers.items()}
+            worker.contexts[key] = [stage.new_context(self._scratch, memories) for stage in self.stages]
+        return worker.contexts[key]

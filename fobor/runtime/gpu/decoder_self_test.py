@@ -1,4 +1,4 @@
-"""The GPU decoder's probe: generated JPEGs of each kind that it is given, compared with the workers' pixels."""
+"""The GPU decoder's self-test: generated JPEGs of each kind that it is given, compared with the workers' pixels."""
 
 import io
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def swapped_profile() -> bytes:
     return profile.replace(b"rXYZ", b"....").replace(b"gXYZ", b"rXYZ").replace(b"....", b"gXYZ")
 
 
-class DecoderProbe:
+class DecoderSelfTest:
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing, turned = preprocessing, Image.Exif()
         turned[ExifTags.Base.Orientation] = 6
@@ -51,15 +51,15 @@ class DecoderProbe:
         self.expected = {name: preprocessing.load(data) for name, data in self.files.items()}
 
     def verify(self, decoder: GpuDecoder) -> list[list[DevicePhoto]]:
-        """Refuse a decoder that gets a photo wrong on any lane. Gives each lane's photos."""
+        """Refuse a decoder that gets a photo wrong on any worker. Gives each worker's photos."""
         batches = []
-        for _ in range(decoder.lanes):
+        for _ in range(decoder.workers):
             photos = dict(zip(self.files, self._load(decoder, [*self.files.values()]), strict=True))
             decoded = {name: photo for name, photo in photos.items() if photo}
             check(bool(decoded), "nvImageCodec decodes no JPEG on this GPU. Check that nvJPEG is installed.")
             for name, pixels in zip(decoded, self.download([*decoded.values()]), strict=True):
                 fault = _difference(pixels, self.expected[name])
-                check(not fault, f"it fails its probe: a JPEG that is {name} {fault}.")
+                check(not fault, f"it fails its self-test: a JPEG that is {name} {fault}.")
             batches.append([*decoded.values()])
         return batches
 
@@ -70,7 +70,7 @@ class DecoderProbe:
         files = [data[: (data.index(START_OF_SCAN) + len(data)) // 2].rstrip(b"\xff") + END_OF_IMAGE for data in files]
         return not any(
             photo and _difference(self.download([photo])[0], self.preprocessing.load(data))
-            for _ in range(decoder.lanes)
+            for _ in range(decoder.workers)
             for data, photo in zip(files, self._load(decoder, files), strict=True)
         )
 

@@ -1,7 +1,8 @@
-"""A bundle's synthetic probe: pixels with known outputs, run once on each new device."""
+"""A bundle's self-test: generated pictures with stored outputs, which an engine must reproduce before it serves."""
 
 import platform
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
@@ -16,7 +17,7 @@ from fobor.system import cache
 PROBABILITY_TOLERANCE = 0.25
 
 
-def probe_pixels(side: int) -> np.ndarray:
+def self_test_pixels(side: int) -> np.ndarray:
     """Rings, a chequered gradient and stripes. uint8 [3, side, side, 3]."""
     y, x = np.mgrid[0 : 1 : side * 1j, 0 : 1 : side * 1j][..., None]
     phase = np.arange(3)
@@ -36,9 +37,7 @@ def disagreement(got: Outputs, expected: Outputs, tolerance: float) -> str | Non
     return None
 
 
-class Probe:
-    """A bundle's probe. An engine's pass is remembered for this bundle, device and batch size."""
-
+class SelfTest:
     def __init__(self, bundle: Bundle) -> None:
         self.files, self.tolerance = bundle.files, bundle.manifest.probe_tolerance
         try:
@@ -51,18 +50,34 @@ class Probe:
             raise BUNDLES.damaged(bundle.folder, f"{PROBE} does not fit its manifest") from None
 
     def verify(self, engine: Engine) -> None:
-        """Refuse an engine that gets the probe wrong."""
-        place = (platform.node(), platform.machine(), engine.name, str(engine.version), engine.device)
-        key = digest(self.files, *place, engine.batch_size if engine.gpu else None)
-        with suppress(FoborError):  # with no cache, the probe runs every time
-            if (cache.section("probes") / key).exists():
-                return
+        """Refuse an engine that gets the self-test wrong."""
+        mark = self._mark(engine)
+        if mark and mark.exists():
+            return
         # A GPU runs a full batch on other kernels than a small one, and replays a size that it has seen before.
         sizes = [1, 1, engine.batch_size] if engine.gpu else []
         for turn, size in enumerate([len(self.pixels), *sizes]):
             rows = (turn + np.arange(size)) % len(self.pixels)
-            expected = {name: self.expected[name][rows] for name in SERVED}
-            if fault := disagreement(engine.run(list(self.pixels[rows])), expected, self.tolerance):
-                raise FoborError(f"it fails this bundle's probe on {engine.device}: {fault}.")
-        with suppress(FoborError, OSError):
-            (cache.section("probes") / key).touch()
+            self.compare(engine, engine.run(list(self.pixels[rows])), rows)
+        if mark:
+            with suppress(OSError):
+                mark.touch()
+
+    def compare(self, engine: Engine, got: Outputs, rows: np.ndarray | slice = slice(None)) -> None:
+        """Refuse the engine unless it has given the stored outputs for these rows of `pixels`."""
+        if fault := disagreement(got, {name: self.expected[name][rows] for name in SERVED}, self.tolerance):
+            raise FoborError(f"it fails this bundle's self-test on {engine.device}: {fault}.")
+
+    def _mark(self, engine: Engine) -> Path | None:
+        """The file that records a pass, which spares later starts on a CPU the time of three photos.
+
+        There is one only where a single library does all the arithmetic, so that its version tells of any change. The
+        results of PyTorch also depend on timm and fobor, and those of a GPU on its driver and on CUDA's libraries.
+        """
+        if engine.gpu or engine.name == "pytorch":
+            return None
+        key = digest(self.files, platform.node(), platform.machine(), engine.name, engine.version)
+        try:
+            return cache.section("self-tests") / key
+        except FoborError:  # with no cache, the self-test runs every time
+            return None
