@@ -4,6 +4,7 @@ The decoder says which frames there are, and when. Where only some are wanted, a
 and decodes only what it needs. If the decoder ever disagrees with it, the rest is read by decoding every frame.
 """
 
+import math
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -92,7 +93,7 @@ class Clip:
     def _frames(self) -> Iterator[Any]:
         """Every frame that the decoder gives, and None wherever data is broken."""
         awaited: set[int] = set()  # the time stamps of packets whose frames have not come out
-        before, has_failed = None, False
+        before, has_failed = -math.inf, False
         for packet in chain(self._packets(), [None]):
             if packet is not None and packet.pts is not None and not packet.is_discard:
                 awaited.add(packet.pts)
@@ -102,12 +103,12 @@ class Clip:
                 frames, has_failed = [None], True
             for frame in frames:
                 if frame is not None and frame.pts is not None:
-                    passed = {stamp for stamp in awaited if before is not None and before < stamp < frame.pts}
+                    passed = {stamp for stamp in awaited if before < stamp < frame.pts}
                     awaited, before = awaited - passed - {frame.pts}, frame.pts
                     if passed and has_failed:
-                        # Lost frames keep their numbers, so that the rest are numbered as the shortcut numbers them.
-                        self.timeline.number += len(passed)
                         yield None
+                        for stamp in sorted(passed):  # Lost frames keep their places, so that the rest do too.
+                            self.timeline.advance(stamp, None)
                 yield frame
 
     def decode_wanted(self) -> Iterator[Frame | Gap]:
@@ -154,7 +155,7 @@ class Clip:
             first = next((frame.pts for frame in again.decode(again.streams[self.stream.index])), None)
         _expect(first is not None)
         ahead, unplaced, places = deque[Any](), list[tuple[int, int]](), dict[int, Place | None]()
-        latest = float("-inf")
+        latest = -math.inf
         for packet in chain(self._packets(), [None]):
             if packet is not None:
                 _expect(packet.pts is not None and packet.pts > latest and not packet.is_corrupt)
@@ -172,7 +173,7 @@ class Clip:
         """The video's packets. Afterwards `early_end` is set if they stop short of the length that the header gives."""
         stream, container, reached, last = self.stream, self.container, 0.0, None
         # Where the video track has no length of its own, the file's may be that of another track.
-        own = max(stream.duration or 0, stream.frames) * self.timeline.tick
+        own = max(stream.duration or 0, stream.frames) * self.timeline.tick if stream.frames else 0
         try:
             for packet in container.demux(stream) if own else container.demux():
                 if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
