@@ -132,13 +132,8 @@ def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generato
 
 def _decode(source: str, tell: Callable[[Any], None], abandoned: threading.Event) -> None:
     av, cause = import_av(), "its stream ended"
-    # Over UDP, lost packets would smear the picture. Measuring the frame rate would hold up a slow camera's start.
-    options = {"rtsp_transport": "tcp", "fpsprobesize": "0"}
-    if certificates := ssl.get_default_verify_paths().cafile:
-        options["ca_file"] = certificates
     try:
-        kind = "v4l2" if DEVICE.fullmatch(source) else None
-        with av.open(source, format=kind, container_options=options, timeout=TIMEOUT_SECONDS) as container:
+        with av.open(source, timeout=TIMEOUT_SECONDS, **_how_to_open(source)) as container:
             check((container.size or 0) <= 0, "it is a file and not a live stream, so download it first")
             check(bool(container.streams.video), "it has no video track")
             stream = container.streams.video[0]
@@ -154,6 +149,16 @@ def _decode(source: str, tell: Callable[[Any], None], abandoned: threading.Event
     except Exception as error:  # FFmpeg raises every kind of error, and a camera must outlast them all.
         cause = cause_in(error)
     tell(FoborError(cause))
+
+
+def _how_to_open(source: str) -> dict[str, Any]:
+    scheme = source.partition(":")[0].lower()
+    options = {"fpsprobesize": "0"}  # Measuring the frame rate would hold up a slow camera's start.
+    if scheme.startswith("rtsp"):
+        options["rtsp_transport"] = "tcp"  # Over UDP, lost packets would smear the picture.
+    if scheme in ("rtsps", "https") and (certificates := ssl.get_default_verify_paths().cafile):
+        options["ca_file"] = certificates
+    return {"format": "v4l2" if DEVICE.fullmatch(source) else None, "container_options": options}
 
 
 def _now() -> str:

@@ -12,8 +12,9 @@ SUFFIXES = tuple(f".{suffix}" for suffix in f"{CONTAINERS} {RAW_STREAMS}".split(
 
 DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
 CAMERA = re.compile(r"(rtsp|http)s?://[^/]", re.IGNORECASE)
+PHOTO = re.compile(r"\.(jpe?g|png|webp|tiff?|bmp|gif|heic|avif)$", re.IGNORECASE)
 # How an address starts, also with a slip such as rtsp:/ or rtsp//. One letter before a colon is a Windows drive.
-SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+:+[/\\]+|(rtsp|http)s?(:|;?//))", re.IGNORECASE)
+SCHEME = re.compile(r"[\s'\"]*([a-z][a-z0-9+.-]+:+[/\\]+|(rtsp|http)s?(:|;?//))", re.IGNORECASE)
 LOGIN = re.compile(r"[^/?]*@|[^/?:]*:(?!\d+[/?])")
 # Some cameras take their password as a parameter.
 SECRET = re.compile(r"((?:pass\w*|pwd?|pas|token|key|secret|auth\w*)=)[^&;]*", re.IGNORECASE)
@@ -33,7 +34,7 @@ def is_video_name(path: str) -> bool:
 
 def is_live(source: str) -> bool:
     """Whether it is a camera's address or a V4L2 device. Any other address, or a mistyped one, is refused."""
-    is_camera = bool(CAMERA.match(source) or DEVICE.fullmatch(source))
+    is_camera = bool(DEVICE.fullmatch(source) or (CAMERA.match(source) and not PHOTO.search(source)))
     check(
         is_camera or not _is_address(source),
         f"{public_name(source)} is no file, and no address that fobor reads. A camera's address has the form "
@@ -58,4 +59,6 @@ def public_name(source: str) -> str:
 
 def _is_address(source: str) -> bool:
     has_login = "@" in source[2:].partition(":")[2]
-    return bool(SCHEME.match(source) or has_login or SECRET.search(source)) and not os.path.lexists(source)
+    return bool(SCHEME.match(source) or has_login or SECRET.search(source.partition("?")[2])) and not os.path.lexists(
+        source
+    )

@@ -34,7 +34,7 @@ def until(source, kind):
 
 
 @pytest.mark.parametrize(
-    ("state", "cause"), [("cut", "stream ended"), ("silent", "it has sent no"), ("stuck", "the very same picture")]
+    ("state", "cause"), [("cut", "has broken off"), ("silent", "it has sent no"), ("stuck", "the very same picture")]
 )
 def test_each_break_is_said_once_and_the_camera_is_connected_again(state, cause, caplog):
     with loopback_camera(SCENES, 50) as camera, Cameras([camera.address], 96, None) as source:

@@ -151,7 +151,7 @@ def test_frames_keep_their_numbers_as_a_file_grows(tmp_path, name, muxer):
     found = {}
     for size in np.linspace(0, len(data), 23, dtype=int):
         clip.write_bytes(data[:size])
-        found |= places(read(clip, only=lambda number: number not in found)[0])
+        found |= places(read(clip, only=(set(range(1000)) - set(found)).__contains__)[0])
     assert sorted(found.items()) == steady(90)
 
 
