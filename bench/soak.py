@@ -65,7 +65,7 @@ def usage(process: psutil.Process, output: Path) -> Usage:
     return Usage(memory, sum(each.num_threads() for each in family), len(opened), sum(sizes.values()))
 
 
-def soak(camera: Camera, process: psutil.Process, output: Path, frames: int) -> tuple[list[Usage], Tally]:
+def soak(camera: Camera, process: psutil.Process, output: Path, frames: int, streams: int) -> tuple[list[Usage], Tally]:
     """Each stage is an equal share of the frames, and a break comes between two."""
     while not output.exists() and process.status() != psutil.STATUS_ZOMBIE:
         time.sleep(0.1)
@@ -75,7 +75,7 @@ def soak(camera: Camera, process: psutil.Process, output: Path, frames: int) -> 
         for stage, state in zip(range(STAGES), cycle(BREAKS)):
             if stage:
                 camera.state = state
-                tally.wait_for(gaps=tally.gaps + 1)
+                tally.wait_for(gaps=tally.gaps + streams)
                 time.sleep(2)
                 camera.state = "running"
             tally.wait_for(frames=tally.frames + frames // STAGES)
@@ -87,20 +87,22 @@ def soak(camera: Camera, process: psutil.Process, output: Path, frames: int) -> 
 @click.command(help=__doc__)
 @click.argument("bundle", type=click.Path(exists=True, path_type=Path), default=TINY / "bundle")
 @click.option("--frames", default=500_000, show_default=True, help="How many frames to score.")
-@click.option("--rate", default=1000.0, show_default=True, help="The most frames that the camera sends a second.")
-def main(bundle: Path, frames: int, rate: float) -> None:
+@click.option("--streams", default=1, show_default=True, help="Several streams fill batches, and so end sooner.")
+@click.option("--rate", default=1000.0, show_default=True, help="The most frames that a stream sends a second.")
+def main(bundle: Path, frames: int, streams: int, rate: float) -> None:
     pictures = [Image.open(path).convert("RGB").resize((32, 32)) for path in sorted((TINY / "photos").iterdir())]
     with tempfile.TemporaryDirectory() as folder, loopback_camera(pictures, rate) as camera:
         output = Path(folder).resolve() / "rows.csv"
-        command = [sys.executable, "-m", "fobor", "serve-batch", bundle, camera.address, "-o", output, "--threads", "1"]
+        addresses = [f"{camera.address}{number}" for number in range(streams)]
+        command = [sys.executable, "-m", "fobor", "serve-batch", bundle, *addresses, "-o", output, "--threads", "1"]
         with subprocess.Popen(list(map(str, command)), env=os.environ | {"TMPDIR": folder}) as process:
             try:
-                (first, *_, last), tally = soak(camera, psutil.Process(process.pid), output, frames)
+                (first, *_, last), tally = soak(camera, psutil.Process(process.pid), output, frames, streams)
             finally:
                 process.send_signal(signal.SIGTERM)
     faults = {
         f"the run exited with {process.returncode}": process.returncode != 0,
-        f"{STAGES - 1} breaks gave {tally.gaps} rows": tally.gaps != STAGES - 1,
+        f"{STAGES - 1} breaks gave {tally.gaps} rows": tally.gaps != (STAGES - 1) * streams,
         "memory grew": last.memory_mb > (1 + MOST_GROWTH) * first.memory_mb,
         "threads or files were left open": last.threads > first.threads or last.open_files > first.open_files,
         "scratch files grew": last.scratch_bytes > first.scratch_bytes,

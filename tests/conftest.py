@@ -29,7 +29,8 @@ TINY_VISION = {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "pa
 
 # Only a test file's own imports count, so serving code that came to need PyTorch would fail and not be left out.
 TRAINING_IMPORT = re.compile(
-    r"^(import|from) (torch|timm|open_clip|onnxscript|sklearn|bench\.(?!photos|camera)|fobor\.(network|toolkit|export))",
+    r"^(import|from) (torch|timm|open_clip|onnxscript|sklearn|bench\.(?!photos|camera)|"
+    r"fobor\.(network|toolkit|export))",
     re.MULTILINE,
 )
 

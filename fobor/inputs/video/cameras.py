@@ -107,7 +107,7 @@ def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generato
     """The frames of one connection, each with its pixels' aspect. It raises the cause when the connection breaks.
 
     FFmpeg's own timeout misses a stalled device, and a camera that still sends sound. So it runs on a thread that can
-    be left behind. `frozen` remembers the checksum of a picture that stood still, so that it is blamed only once.
+    be left behind. `frozen` holds the checksum of a picture that stands still, which is blamed once until it moves.
     """
     news, abandoned = queue.SimpleQueue[Any](), threading.Event()
     threading.Thread(target=_decode, args=(source, news.put, abandoned), daemon=True).start()
@@ -119,8 +119,8 @@ def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generato
             timeout, last, checksum = TIMEOUT_SECONDS, checksum, item[2]
             if checksum != last:
                 changed = time.monotonic()
+                frozen &= {checksum}
             elif time.monotonic() - changed > timeout and checksum not in frozen:
-                frozen.clear()
                 frozen.add(checksum)
                 raise FoborError(f"it has sent the very same picture for {timeout:g} s")
             yield item[:2]

@@ -50,6 +50,18 @@ def test_each_break_is_said_once_and_the_camera_is_connected_again(state, cause,
     assert [caplog.text.count(words) for words in ("has broken off", "is connected again", "hunter22")] == [1, 1, 0]
 
 
+def test_a_picture_that_stands_still_is_blamed_once_each_time(monkeypatch):
+    monkeypatch.setattr(cameras, "TIMEOUT_SECONDS", 0.8)
+    with loopback_camera(SCENES, 50) as camera, Cameras([camera.address], 96, None) as source:
+        for _ in range(2):
+            camera.state = "stuck"
+            gap, _ = until(source, Gap)
+            while (found := until(source, Frame))[0].seconds < gap.seconds + 1.5:
+                assert not any(isinstance(item, Gap) for item in found[1])
+            camera.state = "running"
+            time.sleep(0.3)
+
+
 def test_only_the_newest_frame_waits_and_the_rest_are_counted():
     with loopback_camera(SCENES, 100) as camera, Cameras([camera.address], 96, None) as source:
         while source.counts["dropped"] < 10:
