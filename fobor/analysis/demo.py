@@ -18,16 +18,7 @@ from fobor.serving.serving import serve_batch
 from fobor.toolkit.training import train
 
 SAMPLE_CLASSES = ("brick", "grass", "gravel")
-SAMPLE_UNKNOWNS = (
-    "astronaut.png",
-    "camera.png",
-    "chelsea.png",
-    "coffee.png",
-    "coins.png",
-    "moon.png",
-    "page.png",
-    "rocket.jpg",
-)
+SAMPLE_UNKNOWNS = ("astronaut", "camera", "chelsea", "coffee", "coins", "moon", "page", "rocket")
 TILE = 102
 
 
@@ -35,7 +26,7 @@ def write_samples(folder: Path) -> tuple[Path, Path]:
     """Each texture cut into 25 tiles: three in five train, and the rest are mixed with the other pictures."""
     source, classes, photos = files("skimage") / "data", folder / "classes", folder / "photos"
     for name in SAMPLE_CLASSES:
-        with (source / f"{name}.png").open("rb") as file, Image.open(file) as texture:
+        with (source / f"{name}.png").open("rb") as opened, Image.open(opened) as texture:
             for row, column in product(range(5), repeat=2):
                 target = (classes if (row + 2 * column) % 5 < 3 else photos / "known") / name
                 target.mkdir(parents=True, exist_ok=True)
@@ -43,8 +34,9 @@ def write_samples(folder: Path) -> tuple[Path, Path]:
                     target / f"{name}-{row}{column}.png"
                 )
     (photos / "other").mkdir(exist_ok=True)
-    for name in SAMPLE_UNKNOWNS:
-        (photos / "other" / name).write_bytes((source / name).read_bytes())
+    for file in source.iterdir():
+        if Path(file.name).stem in SAMPLE_UNKNOWNS:
+            (photos / "other" / file.name).write_bytes(file.read_bytes())
     return classes, photos
 
 
@@ -63,17 +55,9 @@ def run_demo(
     export_bundle(folder / "model", folder / "bundle")
     summary = serve_batch(folder / "bundle", photos, folder / "results.csv", sort_into=folder / "sorted")
     report_results(folder / "bundle", folder / "results.csv", folder / "report.html")
-    piles = sorted(
-        {path.parent for path in (folder / "sorted").rglob("*") if path.is_file() and path.name != SORTED_MARK}
-    )
-    contents = {pile: sorted(os.listdir(pile)) for pile in piles}
-    lines = [
-        f"  {pile}: {len(held)} ({', '.join(held[:3])}{', ...' * (len(held) > 3)})" for pile, held in contents.items()
-    ]
-    return "\n".join(
-        [
-            str(summary),
-            *lines,
-            f"The rows are in {folder / 'results.csv'}. Open {folder / 'report.html'} to look at them.",
-        ]
-    )
+    lines = [str(summary)]
+    for place, _, held in sorted(os.walk(folder / "sorted")):
+        if held := sorted(set(held) - {SORTED_MARK}):
+            lines.append(f"  {place}: {len(held)} ({', '.join(held[:3])}{', ...' * (len(held) > 3)})")
+    lines.append(f"The rows are in {folder / 'results.csv'}. Open {folder / 'report.html'} to look at them.")
+    return "\n".join(lines)

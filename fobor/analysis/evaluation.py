@@ -15,6 +15,7 @@ from fobor.inputs.photos.walk import Walk, is_photo_name, locate, read_lines
 from fobor.runtime.detector import Detector
 from fobor.runtime.results import Result
 from fobor.system.progress import log, progress
+from fobor.system.wording import counted
 from fobor.teaching.photos import apart
 
 
@@ -53,7 +54,9 @@ def evaluate(
         truth = _truths([listed[result.path or ""] for result in results], detector.classes)
         asked = len(paths) + sum(map(len, unknown_paths.values()))
         errors = asked - len(results) - sum(map(len, sets.values()))
-        evaluation = Evaluation(results, truth, sets, errors, detector.threshold, min_accept, max_false_accept)
+        evaluation = Evaluation(
+            results, truth, sets, errors, detector.threshold, len(detector.classes), min_accept, max_false_accept
+        )
         if report:
             report_evaluation(evaluation, detector.bundle, report)
     return evaluation
@@ -108,7 +111,7 @@ def _truths(clues: list[tuple[str, ...] | int], classes: tuple[str, ...]) -> lis
 
     truths = [truth(clue) for clue in clues]
     if 0 < (missing := truths.count(None)) < len(truths):
-        log.warning("%d known photos lie in no folder named after a class, so accuracy leaves them out.", missing)
+        log.warning("Accuracy leaves out %s in no folder named after a class.", counted(missing, "known photo"))
     return truths
 
 

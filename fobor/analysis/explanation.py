@@ -9,11 +9,10 @@ import numpy as np
 
 from fobor.analysis import pictures
 from fobor.analysis.neighbours import Neighbour, neighbours
-from fobor.bundle.bundle import EXPLAINED, SERVED, UNFAMILIAR, Bundle
+from fobor.bundle.bundle import EXPLAINED, SERVED, Bundle
 from fobor.bundle.storage import PathLike
 from fobor.errors import check, require
 from fobor.inputs.photos.decode import Source
-from fobor.inputs.photos.preprocessing import inside_margin
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
 from fobor.runtime.results import DecisionRule, Result
@@ -22,7 +21,9 @@ if TYPE_CHECKING:
     from fobor.analysis.training_view import TrainingView
 
 CLOSEST = 5
-_WORST = "Its oddest region reaches {:.1f}, where usual ones stay under 1. Its box is {:.0%}, {:.0%} to {:.0%}, {:.0%}."
+_WORST = (
+    "Its most unfamiliar region reaches {:.1f}, where usual is under 1. Its box is {:.0%}, {:.0%} to {:.0%}, {:.0%}."
+)
 
 
 @dataclass(frozen=True)
@@ -73,25 +74,23 @@ def explain(
     manifest = bundle.manifest
     pixels = pictures.load_one(manifest.preprocessing, photo)
     outputs, nearest = _run(bundle, pixels)
-    mapped = "patch_map" in outputs
     rule = DecisionRule(manifest, CLOSEST)
     (result,) = rule([os.fspath(photo) if isinstance(photo, str | os.PathLike) else None], outputs)
     check(not result.error, f"the photo can't be scored: {result.error}")
     if output:
-        inner = inside_margin(manifest.preprocessing.size, manifest.preprocessing.margin)
-        seen = pictures.enlarged(pixels[inner, inner])
-        heat = {f'patches like "{result.label}"': pictures.heat(seen, outputs["patch_map"][0])} if mapped else {}
-        odd = (
-            {"unfamiliar: blue is usual, yellow is far off": pictures.unfamiliar(seen, outputs[UNFAMILIAR][0])}
-            if bundle.inspects
-            else {}
-        )
-        pictures.save_panels({f"{result.verdict}: {result.label}": seen, **odd, **heat}, output)
+        seen = pictures.seen(pixels, manifest.preprocessing.margin)
+        panels = {pictures.caption(result.verdict, result.label or "", len(manifest.classes)): seen}
+        # An inspector would take a second heat map for defects too, so only one is drawn.
+        if result.map:
+            panels[f"unfamiliar: {pictures.map_caption(result)}"] = pictures.unfamiliar(seen, result)
+        elif "patch_map" in outputs:
+            panels[f'patches like "{result.label}"'] = pictures.heat(seen, outputs["patch_map"][0])
+        pictures.save_panels(panels, output)
     return Explanation(
         result,
         float(rule.thresholds[outputs["probabilities"][0].argmax()]),
         dict(zip(manifest.terms, outputs["terms"][0].tolist(), strict=True)),
-        outputs["patch_map"][0].tolist() if mapped else None,
+        outputs["patch_map"][0].tolist() if "patch_map" in outputs else None,
         nearest,
     )
 

@@ -1,6 +1,6 @@
 """The figures of an evaluation, and their wording."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fobor.calib.metrics import auroc, fpr95
 from fobor.calib.threshold import count_interval
 from fobor.runtime.results import Result
+from fobor.system.wording import counted
 from fobor.teaching.summary import passing
 
 EXPLANATION = (
@@ -39,6 +40,7 @@ class Evaluation:
     unknown: dict[str, list[Result]]
     errors: int
     threshold: float
+    classes: int
     min_accept: float | None = None
     max_false_accept: float | None = None
 
@@ -52,8 +54,9 @@ class Evaluation:
 
     @property
     def _named_right(self) -> list[bool]:
+        """Empty for a bundle of one class, which can't name a photo wrongly."""
         pairs = zip(self.known, self.truth, strict=True)
-        return [result.label == truth for result, truth in pairs if truth is not None]
+        return [result.label == truth for result, truth in pairs if truth is not None and self.classes > 1]
 
     @property
     def sets(self) -> dict[str, UnknownSet]:
@@ -74,9 +77,9 @@ class Evaluation:
         """Over the sets, each counting the same, as in the papers' tables. None with no unknown photos."""
         if not self.unknown:
             return None
-        photos, fprs, areas, false_accepts, passed = np.array([[*asdict(row).values()] for row in self.sets.values()]).T
-        means = (float(rates.mean()) for rates in (fprs, areas, false_accepts))
-        return UnknownSet(int(photos.sum()), next(means), next(means), next(means), int(passed.sum()))
+        photos, *rates, passed = np.array([astuple(row) for row in self.sets.values()]).T
+        fpr, area, false_accepts = np.mean(rates, 1).tolist()
+        return UnknownSet(int(photos.sum()), fpr, area, false_accepts, int(passed.sum()))
 
     @property
     def shortfalls(self) -> list[str]:
@@ -95,19 +98,20 @@ class Evaluation:
     @property
     def headlines(self) -> list[str]:
         """What a user of the bundle would get, at its own threshold."""
-        right, several = self._named_right, len(self.unknown) > 1
-        return [
-            f"{passing(_passed(self.known), len(self.known), 'known photos')}.",
-            *(
-                f"{passing(row.passed, row.photos, f'unknown photos in {name}' if several else 'unknown photos')}."
-                for name, row in self.sets.items()
-            ),
-            *([] if self.unknown else ["No unknown photos were given, so how many would pass is not known."]),
-            f"{sum(right)} of {len(right)} known photos get the right class (accuracy {self.accuracy:.1f}%)."
-            if right
-            else "The known photos lie in no class folders, so their classes were not checked.",
-            *([f"{self.errors} photos could not be read, and are left out."] if self.errors else []),
-        ]
+        lines = [passing(_passed(self.known), len(self.known), "known photos")]
+        for name, row in self.sets.items():
+            lines.append(passing(row.passed, row.photos, "unknown photos" + f" in {name}" * (len(self.unknown) > 1)))
+        if not self.unknown:
+            lines.append("No unknown photos were given, so how many would pass is not known")
+        if right := self._named_right:
+            lines.append(
+                f"{sum(right)} of {len(right)} known photos get the right class (accuracy {self.accuracy:.1f}%)"
+            )
+        elif self.classes > 1:
+            lines.append("The known photos lie in no class folders, so their classes were not checked")
+        if self.errors:
+            lines.append(f"{counted(self.errors, 'photo')} could not be read, and did not count")
+        return [f"{line}." for line in lines]
 
     def as_dict(self) -> dict[str, Any]:
         """The top-level `false_accepts`, `fpr95` and `auroc` are averages over the sets, or None if there is none."""

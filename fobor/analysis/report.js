@@ -26,6 +26,7 @@ const passing = (tally, stop) => percent(tally.passing[stop], tally.photos);
 const number = (value) => Number(value.toPrecision(6)).toString();
 const section = (title, ...parts) => make("section", {}, make("h2", {}, title), ...parts);
 const label = (x, y, text, anchor = "middle") => make("text", { x, y, "text-anchor": anchor }, text);
+const picture = (jpeg, alt) => make("img", { src: `data:image/jpeg;base64,${jpeg}`, alt });
 const cells = (tag, values) => make("tr", {}, values.map((value) => (value instanceof Node ? value : make(tag, {}, value))));
 const table = (id, head, rows) => make("div", { class: "scroll" }, make("table", { id }, cells("th", head), rows.map((row) => cells("td", row))));
 
@@ -103,11 +104,13 @@ function confusion({ names, rows, of }) {
 function gallery({ title, total, photos }) {
   return section(total > photos.length ? `${title} (${photos.length} of ${total.toLocaleString()})` : `${title} (${total})`,
     make("div", { class: "gallery" }, photos.map((photo) => make("figure", { title: photo.path },
-      photo.jpegs.length ? photo.jpegs.map((jpeg) => make("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: photo.path })) : make("img", { alt: "can no longer be read" }),
-      make("figcaption", {}, make("b", {}, photo.label),
-        photo.truth && photo.truth !== photo.label ? make("span", {}, `is ${photo.truth}`) : null,
-        liveText("span", (stop) => `${number(photo.score)}, ${(stop === data.own ? photo.passes : photo.score >= data.thresholds[stop]) ? "known" : "unknown"}`),
-        make("span", {}, photo.caption))))));
+      photo.jpegs.length ? photo.jpegs.map((jpeg) => picture(jpeg, photo.path)) : make("img", { alt: "can no longer be read" }),
+      make("figcaption", {}, make("b", {}, photo.verdict),
+        photo.truth && make("span", {}, `is really ${photo.truth}`),
+        make("span", {}, `score ${number(photo.score)}`),
+        liveText("span", (stop) => (stop === data.own ? "" : `would ${photo.score >= data.thresholds[stop] ? "pass" : "be turned away"}`)),
+        photo.peak && make("span", {}, photo.peak),
+        make("span", {}, photo.name))))));
 }
 
 document.title = data.title;
@@ -118,8 +121,8 @@ document.body.append(make("main", {},
   make("p", { class: "quiet" }, data.note),
   control(),
   make("div", { class: "row" }, histogram(), data.curves && roc()),
-  make("div", { class: "row" }, classes(), data.confusion && confusion(data.confusion)),
-  data.inspects ? make("p", { class: "quiet" }, "Under each photo is what is unfamiliar in it, on one scale for all: blue is usual, and yellow is far off.") : null,
+  data.severalClasses ? make("div", { class: "row" }, classes(), data.confusion && confusion(data.confusion)) : null,
+  data.inspects ? make("p", { class: "quiet" }, "Under each photo is a map of what is unfamiliar in it. Blue is usual, and yellow marks the peak of a photo that is unusual. Compare photos by the value of their peaks. A box marks the worst region of a photo that scores below the threshold.") : null,
   data.galleries.map(gallery),
   data.errors?.length ? section("Photos that could not be scored", table("errors", ["path", "cause"], data.errors)) : null));
 updates.forEach((update) => update(data.own));

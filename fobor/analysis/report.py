@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from importlib.resources import files
 from itertools import islice
@@ -14,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fobor.analysis.figures import EXPLANATION, Evaluation
+from fobor.analysis.pictures import caption
 from fobor.analysis.thumbnails import thumbnails
 from fobor.bundle.bundle import Bundle
 from fobor.bundle.storage import PathLike, check_own_file, replacing
 from fobor.calib.threshold import fit_threshold
 from fobor.errors import check
-from fobor.runtime.results import Result
 from fobor.serving.drift import DriftMonitor
 from fobor.serving.result_file import read_rows
 from fobor.serving.rows import frame_of
@@ -34,7 +33,7 @@ class _Photo(NamedTuple):
     path: str
     label: str
     score: float
-    passes: bool
+    verdict: str
     truth: str | None = None
     frame: int | None = None
     moment: str = ""
@@ -47,19 +46,18 @@ def check_report_path(path: PathLike | None) -> None:
 
 
 def report_evaluation(evaluation: Evaluation, bundle: Bundle, path: PathLike) -> None:
-    def photos(results: list[Result], truths: Iterable[str | None]) -> list[_Photo]:
-        pairs = zip(results, truths, strict=False)
-        return [_Photo(r.path or "", r.label or "", r.score or 0, r.verdict == "known", t) for r, t in pairs]
-
-    known = photos(evaluation.known, evaluation.truth)
-    unknown = {
-        f"unknown: {name}": photos(results, [None] * len(results)) for name, results in evaluation.unknown.items()
-    }
+    known, *others = (
+        [_Photo(r.path or "", r.label or "", r.score or 0, r.verdict) for r in results]
+        for results in (evaluation.known, *evaluation.unknown.values())
+    )
+    if evaluation.accuracy is not None:
+        known = [photo._replace(truth=truth) for photo, truth in zip(known, evaluation.truth, strict=True)]
+    unknown = {f"unknown: {name}": group for name, group in zip(evaluation.unknown, others, strict=True)}
     page = _Page(bundle, {"known": known, **unknown})
-    strangers = [photo for group in unknown.values() for photo in group]
+    passed = [photo for group in others for photo in group if page.passes(photo)]
     mistakes = {
-        "Unknown photos that were accepted": sorted((p for p in strangers if p.passes), key=lambda p: -p.score),
-        "Known photos that were turned away": sorted((p for p in known if not p.passes), key=lambda p: p.score),
+        "Unknown photos that were accepted": sorted(passed, key=lambda p: -p.score),
+        "Known photos that were turned away": sorted((p for p in known if not page.passes(p)), key=lambda p: p.score),
         "Known photos given the wrong class": [photo for photo in known if photo.truth not in (None, photo.label)],
     }
     average = evaluation.average
@@ -86,7 +84,7 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     for row in read_rows(Path(results)):
         verdicts[row["verdict"]] += 1
         if row["verdict"] != "error" and row["score"] is not None:
-            photo = _Photo(row["path"], row["label"] or "", row["score"], row["verdict"] == "known")
+            photo = _Photo(row["path"], row["label"] or "", row["score"], row["verdict"])
             if frame_of(row):
                 is_live = is_live or bool(row["time"])
                 photo = photo._replace(frame=int(float(row["frame"])), moment=row["time"] or f"at {row['seconds']} s")
@@ -94,23 +92,22 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
         elif row["verdict"] == "error" and len(errors) < MOST_ERRORS:
             errors.append([_readable(row["path"]), row["error"]])
     page = _Page(Bundle.open(bundle), {"photos": photos})
-    furthest = {"Least like any class": sorted((p for p in photos if not p.passes), key=lambda p: p.score)}
-    figures, note = {name: f"{n:,}" for name, n in verdicts.items()}, ""
-    if not verdicts["review"] and any(photo.passes != (page.clearance(photo) >= 0) for photo in photos):
-        note = "These verdicts are the result file's. The bundle's threshold has changed since, or they were corrected."
+    ranked, note = sorted(photos, key=lambda photo: photo.score), ""
+    galleries = {
+        "Marked for review": [photo for photo in ranked if photo.verdict == "review"],
+        "Called unknown, the least familiar first": [photo for photo in ranked if photo.verdict == "unknown"],
+    }
+    if any(page.passes(photo) != (page.clearance(photo) >= 0) for photo in photos):
+        note = (
+            "These verdicts are the result file's. The bundle's threshold has changed since, or they were corrected. "
+        )
         page.follow(photos)
+    if verdicts["review"]:
+        note += "Below, a photo that is marked for review counts as accepted if its score reaches the threshold."
     drift = DriftMonitor(live=is_live)
     drift.observe_rows(islice(read_rows(Path(results)), 0, None, 1 + len(photos) // MOST_FOR_DRIFT), page.bundle)
-    page.write(
-        path,
-        "Results",
-        photos,
-        furthest,
-        headlines=list(filter(None, [drift.summary()])),
-        figures=figures,
-        note=note,
-        errors=errors,
-    )
+    figures, headlines = {name: f"{count:,}" for name, count in verdicts.items()}, list(filter(None, [drift.summary()]))
+    page.write(path, "Results", photos, galleries, headlines=headlines, figures=figures, note=note, errors=errors)
 
 
 class _Page:
@@ -129,9 +126,12 @@ class _Page:
     def clearance(self, photo: _Photo) -> float:
         return photo.score - self.calibration.class_thresholds.get(photo.label, self.calibration.threshold)
 
+    def passes(self, photo: _Photo) -> bool:
+        return self.clearance(photo) >= 0 if photo.verdict == "review" else photo.verdict == "known"
+
     def follow(self, photos: list[_Photo]) -> None:
         """Draw the page's own threshold where it accepts as many of these photos as were accepted."""
-        scores, rejected = np.sort([photo.score for photo in photos]), sum(not photo.passes for photo in photos)
+        scores, rejected = np.sort([photo.score for photo in photos]), sum(not self.passes(photo) for photo in photos)
         self.thresholds[self.own] = scores[max(0, rejected - 1) : rejected + 1].mean()
         self.own_name = "these results"
 
@@ -146,17 +146,20 @@ class _Page:
         galleries = {**galleries, "Nearest the threshold": sorted(everything, key=lambda p: abs(self.clearance(p)))}
         shown = [photo for photos in galleries.values() for photo in photos[:PHOTOS_A_GALLERY]]
         pictures = thumbnails(self.bundle, list(dict.fromkeys((photo.path, photo.frame) for photo in shown)))
-        captions = _captions([photo.path for photo in shown])
+        # The folders that all the shown photos share are left out of their names.
+        shared = os.path.commonprefix([photo.path for photo in shown]).rfind(os.sep) + 1  # noqa: RUF071
 
         def bins(values: Sequence[float]) -> list[int]:
             return np.histogram(np.clip(values, *edges[[0, -1]]), edges)[0].tolist()
 
         def figure(photo: _Photo) -> dict[str, Any]:
-            caption = f"{captions[photo.path]} {photo.moment}".strip()
-            return photo._asdict() | {
+            return {
                 "path": _readable(photo.path),
-                "caption": caption,
-                "jpegs": pictures[photo.path, photo.frame],
+                "name": f"{_readable(photo.path[shared:])} {photo.moment}".strip(),
+                "verdict": caption(photo.verdict, photo.label, len(manifest.classes)),
+                "truth": None if photo.truth == photo.label else photo.truth,
+                "score": photo.score,
+                **pictures.get((photo.path, photo.frame), {"jpegs": []}),
             }
 
         data = {
@@ -169,15 +172,12 @@ class _Page:
             "thresholds": self.thresholds.tolist(),
             "edges": edges.tolist(),
             "groups": [
-                {
-                    "name": name,
-                    **self._tally(group),
-                    "bins": bins([photo.score for photo in group]),
-                }
+                {"name": name, **self._tally(group), "bins": bins([photo.score for photo in group])}
                 for name, group in self.groups.items()
             ],
             "classes": self._classes(by_class),
             "calibration": {"photos": len(self.calibration.scores), "bins": bins(self.calibration.scores)},
+            "severalClasses": len(manifest.classes) > 1,
             "inspects": self.bundle.inspects,
             "galleries": [
                 {"title": name, "total": len(photos), "photos": list(map(figure, photos[:PHOTOS_A_GALLERY]))}
@@ -195,7 +195,7 @@ class _Page:
 
     def _tally(self, photos: Sequence[_Photo]) -> dict[str, Any]:
         passing = len(photos) - np.searchsorted(np.sort([photo.score for photo in photos]), self.thresholds)
-        passing[self.own] = sum(photo.passes for photo in photos)
+        passing[self.own] = sum(map(self.passes, photos))
         return {"photos": len(photos), "passing": passing.tolist()}
 
     def _classes(self, photos: list[_Photo]) -> list[dict[str, Any]]:
@@ -211,17 +211,6 @@ class _Page:
             }
             for name, group in sorted(members.items())
         ]
-
-
-def _captions(paths: list[str]) -> dict[str, str]:
-    """Each path's last parts: as few as tell it from the others."""
-    parts = {path: re.split(r"[\\/]", _readable(path)) for path in paths}
-
-    def shortest(own: list[str]) -> str:
-        alone = (n for n in range(1, len(own)) if sum(other[-n:] == own[-n:] for other in parts.values()) == 1)
-        return "/".join(own[-next(alone, len(own)) :])
-
-    return {path: shortest(own) for path, own in parts.items()}
 
 
 def _readable(path: str) -> str:

@@ -4,44 +4,45 @@ import base64
 import io
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from fobor.analysis import pictures
-from fobor.bundle.bundle import UNFAMILIAR, Bundle
+from fobor.bundle.bundle import Bundle
 from fobor.errors import FoborError
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.pool import DecodePool
-from fobor.inputs.photos.preprocessing import inside_margin
 from fobor.inputs.photos.worker import Failure
 from fobor.inputs.video.files import read_video
 from fobor.inputs.video.frames import Frame
-from fobor.runtime.engines import open_engines
-from fobor.runtime.engines.base import EngineOptions, Graph
+from fobor.runtime.detector import Detector
 
 SIDE = 128
 
 # A photo's path, or a video's with the number of a frame.
-Place = tuple[str, int | None]
+type Place = tuple[str, int | None]
 
 
-def thumbnails(bundle: Bundle, places: Sequence[Place]) -> dict[Place, list[str]]:
-    """JPEGs in base 64. A photo that can no longer be read, such as a camera's frame, has none."""
+def thumbnails(bundle: Bundle, places: Sequence[Place]) -> dict[Place, dict[str, Any]]:
+    """JPEGs in base 64. A photo that can no longer be read, such as a camera's frame, is left out."""
     preprocessing, sources = bundle.manifest.preprocessing, _sources(places, bundle)
     with DecodePool() as pool:
-        loaded = zip(sources, pool.map(preprocessing.load, sources.values()), strict=True)
-        photos = {place: pixels for place, pixels in loaded if not isinstance(pixels, Failure)}
-    inner = inside_margin(preprocessing.size, preprocessing.margin)
-    resize = partial(Image.Image.resize, size=(SIDE, SIDE), resample=Image.Resampling.LANCZOS)
-    drawn = {place: [resize(Image.fromarray(pixels[inner, inner]))] for place, pixels in photos.items()}
+        photos = {
+            place: pictures.seen(pixels, preprocessing.margin, SIDE)
+            for place, pixels in zip(sources, pool.map(preprocessing.load, sources.values()), strict=True)
+            if not isinstance(pixels, Failure)
+        }
+    drawn: dict[Place, dict[str, Any]] = {place: {"jpegs": [_encoded(photo)]} for place, photo in photos.items()}
     if bundle.inspects and photos:
-        engine = open_engines(Graph.of(bundle, (UNFAMILIAR,)), "cpu", "auto", EngineOptions())[0]
-        for both, values in zip(drawn.values(), engine.run(list(photos.values()))[UNFAMILIAR], strict=True):
-            both.append(pictures.unfamiliar(both[0], values))
-    return {place: list(map(_encoded, drawn.get(place, ()))) for place in places}
+        with Detector.load(bundle.folder, device="cpu", where=True) as detector:
+            for place, result in zip(photos, detector.predict([sources[place] for place in photos]), strict=True):
+                if result.map:
+                    drawn[place]["jpegs"].append(_encoded(pictures.unfamiliar(photos[place], result)))
+                    drawn[place]["peak"] = pictures.map_caption(result)
+    return drawn
 
 
 def _sources(places: Sequence[Place], bundle: Bundle) -> dict[Place, Source]:

@@ -22,7 +22,7 @@ from fobor.toolkit.tuning import Texts
 
 @dataclass(frozen=True)
 class TrainingView:
-    """`background` and `abs_weights` have a value for each patch; `confusable` lists patch numbers by rival class."""
+    """`background` and `abs_weights` have a value for each patch. `confusable` has patch numbers by other class."""
 
     label: str
     confidence: float
@@ -34,12 +34,12 @@ class TrainingView:
         return asdict(self)
 
     def __str__(self) -> str:
-        rivals = "".join(
+        lines = "".join(
             f'\n{len(patches)} patches are confusable with "{name}".' for name, patches in self.confusable.items()
         )
         return (
             f'The prompts give "{self.label}" a probability of {self.confidence:.1%}. '
-            f"{sum(self.background)} of {len(self.background)} patches are background.{rivals}"
+            f"{sum(self.background)} of {len(self.background)} patches are background.{lines}"
         )
 
 
@@ -52,22 +52,20 @@ def view_training(source: PathLike, photo: Source, label: str | None, output: Pa
         bool(label) or folder in manifest.classes, "the photo's folder is not named after a class. Pass --label CLASS."
     )
     index = choose({name: index for index, name in enumerate(manifest.classes)}, label or folder or "", "class")
-    pixels, settings = (
-        pictures.load_one(replace(manifest.preprocessing, margin=0), photo),
-        Settings().changed(manifest.settings),
-    )
+    pixels = pictures.load_one(replace(manifest.preprocessing, margin=0), photo)
+    settings = Settings().changed(manifest.settings)
 
     features = ViewEncoder(manifest.encoder, model.weights(), torch.device("cpu"))([pixels])
     fixed = Texts(texts["frozen"], texts.get("background"), manifest.logit_scale)
     batch = fixed.batch(features, torch.tensor([index]), texts["text"])
     background = METHODS[manifest.method].background(batch, settings)[0].numpy()
     weights = losses.abs_weights(batch, settings.eta)[0].numpy()
-    rivals, patches = losses.confusable_patches(batch, settings.blend, settings.n_class, settings.n_patch)
+    others, patches = losses.confusable_patches(batch, settings.blend, settings.n_class, settings.n_patch)
     confusable = {
-        manifest.classes[rival]: chosen for rival, chosen in zip(rivals[0].tolist(), patches[0].T.tolist(), strict=True)
+        manifest.classes[other]: chosen for other, chosen in zip(others[0].tolist(), patches[0].T.tolist(), strict=True)
     }
     if output:
-        seen = pictures.enlarged(pixels)
+        seen = pictures.seen(pixels)
         panels = {
             manifest.classes[index]: seen,
             "foreground (background dimmed)": pictures.spotlight(seen, ~background),

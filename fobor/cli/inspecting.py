@@ -1,5 +1,6 @@
 """eval, explain, bench, info and completion."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -7,17 +8,18 @@ import click
 import fobor
 from fobor.cli.options import PATH, engine_options, given
 
-# 1 and 2 stand for mistakes.
+# The exit status of an evaluation that misses a limit. The statuses 1 and 2 stand for mistakes.
 SHORTFALL_STATUS = 3
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _print_json(value: object) -> None:
+def _show(found: Any, as_json: bool, wording: Callable[[Any], str] = str) -> None:
     import json
     from dataclasses import asdict
 
-    click.echo(json.dumps(value, indent=2, default=asdict))
+    plain = found.as_dict() if hasattr(found, "as_dict") else found
+    click.echo(json.dumps(plain, indent=2, default=asdict) if as_json else wording(found))
 
 
 @click.command("eval")
@@ -35,10 +37,7 @@ def _print_json(value: object) -> None:
 def evaluate(bundle: str, as_json: bool, **options: Any) -> None:
     """Count the known and the unknown photos that BUNDLE would pass."""
     evaluation = fobor.evaluate(bundle, **given(options))
-    if as_json:
-        _print_json(evaluation.as_dict())
-    else:
-        click.echo(evaluation)
+    _show(evaluation, as_json)
     if evaluation.shortfalls:
         raise click.exceptions.Exit(SHORTFALL_STATUS)
 
@@ -51,11 +50,7 @@ def evaluate(bundle: str, as_json: bool, **options: Any) -> None:
 @json_option
 def explain(source: str, photo: str, as_json: bool, **options: Any) -> None:
     """Show why BUNDLE gave PHOTO its verdict, or what MODEL's training makes of it."""
-    explanation = fobor.explain(source, photo, **given(options))
-    if as_json:
-        _print_json(explanation.as_dict())
-    else:
-        click.echo(explanation)
+    _show(fobor.explain(source, photo, **given(options)), as_json)
 
 
 @click.command()
@@ -65,16 +60,16 @@ def explain(source: str, photo: str, as_json: bool, **options: Any) -> None:
 @json_option
 def bench(bundle: str, as_json: bool, **options: Any) -> None:
     """Time BUNDLE on each usable engine, on PHOTOS or on generated JPEGs."""
-    timings = fobor.bench(bundle, **given(options))
-    if as_json:
-        _print_json(timings)
-        return
-    click.echo(f"{'engine':12} {'photos/s':>9} {'latency':>10} {'start-up':>9} {'memory':>9}  device, precision")
+    _show(fobor.bench(bundle, **given(options)), as_json, _timings_table)
+
+
+def _timings_table(timings: list[Any]) -> str:
+    lines = [f"{'engine':12} {'photos/s':>9} {'latency':>10} {'start-up':>9} {'memory':>9}  device, precision"]
     for t in timings:
         figures = f"{t.photos_per_second:9.1f} {t.latency_ms:7.1f} ms {t.start_up_seconds:7.1f} s {t.memory_mb:6.0f} MB"
-        click.echo(
-            f"{t.engine:12} " + (f"on {t.device}: {t.error}" if t.error else f"{figures}  {t.device}, {t.precision}")
-        )
+        outcome = f"on {t.device}: {t.error}" if t.error else f"{figures}  {t.device}, {t.precision}"
+        lines.append(f"{t.engine:12} {outcome}")
+    return "\n".join(lines)
 
 
 @click.command()
@@ -85,25 +80,20 @@ def bench(bundle: str, as_json: bool, **options: Any) -> None:
 def info(as_json: bool, **options: Any) -> None:
     """Show the usable devices and engines, and what BUNDLE holds."""
     found = fobor.info(**options)
-    (_print_json if as_json else _print_info)(found)
+    _show(found, as_json, _info_lines)
     if any(check.outcome == "failed" for check in found.get("checks", ())):
         raise click.exceptions.Exit(1)
 
 
-def _print_info(found: dict[str, Any]) -> None:
-    click.echo(f"fobor {found['version']}")
-    for device, details in found["devices"].items():
-        click.echo(f"{device}: {details}")
+def _info_lines(found: dict[str, Any]) -> str:
+    lines = [f"fobor {found['version']}", *(f"{device}: {details}" for device, details in found["devices"].items())]
     for row in found["engines"]:
-        click.echo(
-            f"{row['engine']} on {row['device']}: "
-            + (f"not usable: {row['obstacle']}" if row["obstacle"] else "usable")
-        )
+        state = f"not usable: {row['obstacle']}" if row["obstacle"] else "usable"
+        lines.append(f"{row['engine']} on {row['device']}: {state}")
     for name, value in found.get("bundle", {}).items():
         if value not in (None, []):
-            click.echo(f"{name.replace('_', ' ')}: {', '.join(value) if isinstance(value, list) else value}")
-    for check in found.get("checks", ()):
-        click.echo(check)
+            lines.append(f"{name.replace('_', ' ')}: {', '.join(value) if isinstance(value, list) else value}")
+    return "\n".join([*lines, *map(str, found.get("checks", ()))])
 
 
 @click.command()

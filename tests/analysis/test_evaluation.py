@@ -4,10 +4,22 @@ import os
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import fobor
+from fobor.analysis.pictures import CAPTION, GAP, SIDE
 from tests.helpers import CLASSES
+
+
+def panels(path):
+    sheet = np.asarray(Image.open(path))[CAPTION:-GAP]
+    return [sheet[:, left : left + SIDE] for left in range(GAP, sheet.shape[1], SIDE + GAP)]
+
+
+def dimmed(photo, panel):
+    """Whether each of the tiny model's 4 x 4 patches is darker in the panel."""
+    return (panel < photo).reshape(4, SIDE // 4, 4, -1).any((1, 3)).ravel().tolist()
 
 
 def test_the_figures_follow_from_the_rows(bundle, detector, task, cli):
@@ -70,16 +82,22 @@ def test_explain_a_verdict(bundle, detector, task, cli, tmp_path):
     assert sum(found["terms"].values()) == pytest.approx(detector.predict(path)[0].score, abs=1e-3)
     assert (found["result"]["top"][0][0], len(found["patch_map"])) == ("nuts", 16)
     assert "global_match" in cli("explain", bundle, path, "-o", tmp_path / "why.png").stdout
-    assert Image.open(tmp_path / "why.png").width > 600
+    assert len(panels(tmp_path / "why.png")) == 2
     assert "fobor did not write it" in cli("explain", bundle, path, "-o", path).stderr
 
 
 def test_explain_a_training_photo(model, task, tmp_path):
     view = fobor.explain(model, task / "train" / "nuts" / "000.png", output=tmp_path / "how.png")
     assert (view.label, len(view.background)) == ("nuts", 16)
-    assert all(0.5 <= weight <= 1 for weight in view.abs_weights)
+    # The paper's weight is sigmoid(5 * confidence * relevance), where relevance is rescaled to run from 0 to 1.
+    assert (min(view.abs_weights), max(view.abs_weights)) == pytest.approx((0.5, expit(5 * view.confidence)))
+    assert f"probability of {view.confidence:.1%}. {sum(view.background)} of 16 patches" in str(view)
     assert set() < set(view.confusable) <= {"bolts", "washers"}
-    assert Image.open(tmp_path / "how.png").width > 1300
+    photo, foreground, weights, *confusable = panels(tmp_path / "how.png")
+    assert dimmed(photo, foreground) == view.background
+    for panel, patches in zip(confusable, view.confusable.values(), strict=True):
+        assert dimmed(photo, panel) == [patch not in patches for patch in range(16)]
+    assert weights.shape == photo.shape
 
 
 def test_bench_measures_each_usable_engine(bundle, cli):

@@ -1,15 +1,17 @@
 """The report, in a real browser."""
 
+import re
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import fobor
 from fobor.serving.result_file import ResultFile
 from fobor.serving.rows import columns, to_row
-from tests.helpers import photo
+from tests.helpers import photo, read_csv
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 
@@ -89,3 +91,36 @@ def test_its_header_and_chart_agree_after_the_threshold_has_changed(own_bundle, 
     assert page.inner_text("#control .figure b") == f"{100 * summary.verdicts['known'] / 30:.1f}%"
     assert f"{summary.verdicts['known']}\nknown" in page.inner_text("#figures")
     assert "(these results)" in page.inner_text("#control label")
+
+
+def test_each_caption_is_its_rows_verdict(bundle, task, show, tmp_path):
+    fobor.serve_batch(bundle, [task / "known" / "nuts", task / "other"], tmp_path / "rows.csv", review=0.6)
+    fobor.report_results(bundle, tmp_path / "rows.csv", tmp_path / "report.html")
+    page, verdicts = show(tmp_path / "report.html"), {r["path"]: r["verdict"] for r in read_csv(tmp_path / "rows.csv")}
+    shown = page.evaluate("[...document.querySelectorAll('figure')].map((figure) => [figure.title, figure.innerText])")
+    assert {verdicts[path] for path, _ in shown} == {"known", "review", "unknown"}
+    assert [text.split(":")[0].strip() for _, text in shown] == [verdicts[path] for path, _ in shown]
+    headings, marked = page.locator("h2").all_inner_texts(), list(verdicts.values())
+    assert f"Marked for review ({marked.count('review')})" in headings
+    assert f"Called unknown, the least familiar first ({marked.count('unknown')})" in headings
+    assert "has changed since" not in page.inner_text("main")
+
+
+def test_an_inspection_claims_no_accuracy_and_calls_no_defect_good(tiny_siglip, show, tmp_path):
+    for folder, numbers in (("train/good", range(12)), ("new/good", range(20, 23)), ("bad", range(2))):
+        (tmp_path / folder).mkdir(parents=True)
+        for number in numbers:
+            part = Image.blend(photo(0), photo(0, number + 50 * (folder == "bad")), 0.2)
+            if folder == "bad":
+                part.paste((255, 0, 255), (40, 30, 52, 40))
+            part.save(tmp_path / folder / f"{number}.png")
+    fobor.train(tmp_path / "train", tmp_path / "model", backbone=tiny_siglip[0])
+    fobor.export_bundle(tmp_path / "model", tmp_path / "bundle", inspect=True, precision="fp32", target="cpu")
+    evaluation = fobor.evaluate(tmp_path / "bundle", tmp_path / "new", tmp_path / "bad", report=tmp_path / "page.html")
+    assert evaluation.as_dict()["accuracy"] is None
+    page = show(tmp_path / "page.html")
+    assert not re.search("accuracy|named right|Confusion|class folders", page.inner_text("main") + str(evaluation))
+    for number in range(2):
+        figure = page.locator(f"figure[title$='bad/{number}.png']").first
+        assert (figure.locator("b").inner_text(), figure.locator("img").count()) == ('unknown: not "good"', 2)
+        assert float(re.search(r"peak (\S+)", figure.inner_text())[1]) > 1
