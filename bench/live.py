@@ -21,7 +21,7 @@ import psutil
 import fobor
 from bench.timing import FOBOR, show
 from fobor.inputs.photos.walk import Walk
-from fobor.serving.reading import read_rows
+from fobor.serving.result_file import read_rows
 
 TURNS, SECONDS, CLIENTS, FLAT_REQUESTS = 30, 10, 32, 100_000
 FOOTAGE_SECONDS, FRAME_RATE = 100, 30

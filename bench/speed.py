@@ -28,7 +28,9 @@ from bench.timing import FOBOR, Cost, Loop, command, race, show
 from fobor.bundle.bundle import Bundle
 from fobor.export import token_merging
 from fobor.inputs.photos.walk import Walk
-from fobor.serving.scoring import score_rows
+from fobor.serving.captures import Capture
+from fobor.serving.scoring import score
+from fobor.serving.stamps import stamp_of
 from fobor.toolkit.model import Model
 
 RECIPE_EPOCHS = 30
@@ -49,7 +51,9 @@ def run(*arguments: object) -> Cost:
 def serving(bundle: Path, engine: str = "auto") -> Loop:
     detector = fobor.Detector.load(bundle, device="cpu", engine=engine, throughput=True)
     detector.warm_up()
-    return lambda some: sum(map(len, score_rows(detector, some)))
+    return lambda some: sum(
+        len(batch.outcomes) for batch in score(detector, (Capture(path, stamp_of(path)) for path in some))
+    )
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """serve-batch and serve."""
 
-import signal
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +7,6 @@ import click
 
 import fobor
 from fobor.cli.options import PATH, engine_options, given, say
-from fobor.system.signals import handling
 
 
 def result_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -61,9 +58,6 @@ def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | 
 
     PATHS can also be video files, rtsp:// addresses and cameras such as /dev/video0, which get a row a frame.
     """
-    from fobor.inputs.video.sources import is_live
-
-    stop = threading.Event()
     if options["dry_run"] and click.get_current_context().find_root().params["quiet"]:
         raise click.UsageError("--quiet hides all that --dry-run shows. Leave one out.")
     if report:
@@ -72,10 +66,7 @@ def serve_batch(bundle: str, paths: tuple[str, ...], output: str, report: str | 
         check_report_path(report)
         if output == "-":
             raise click.UsageError("--report reads the result file. Pass -o FILE.")
-    with handling(
-        (signal.SIGINT, signal.SIGTERM) if options["watch"] or any(map(is_live, paths)) else (), lambda _: stop.set()
-    ):
-        say(fobor.serve_batch(bundle, paths, output, stop=stop, **given(options)))
+    say(fobor.serve_batch(bundle, paths, output, **given(options)))
     if report:
         fobor.report_results(bundle, output, report)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fobor.serving.rows import MISSING
+from fobor.serving.stamps import MISSING
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +14,7 @@ class Capture:
 
     `stamp` is the file's size and time from before it was read. A frame has its number and its `seconds` from the
     start, and a camera's has the `time` in UTC. A capture with an `error` is not scored, and becomes an error row.
+    One that `is_early` may still be being written. It will be offered again, so it gets no error row yet.
     """
 
     path: str
@@ -23,6 +24,7 @@ class Capture:
     seconds: float | None = None
     time: str | None = None
     error: str | None = None
+    is_early: bool = False
 
 
 # A source gives its captures in rounds. All rows of a round are written before the next round is asked for, and a

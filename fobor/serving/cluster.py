@@ -9,20 +9,20 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from fobor.bundle.bundle import BUNDLES, Bundle
-from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, require
+from fobor.inputs.video.sources import public_name
 from fobor.runtime.detector import Detector
 from fobor.runtime.results import DecisionRule
-from fobor.serving.drift import DriftMonitor
-from fobor.serving.rows import Row
-from fobor.serving.scoring import Scorer, run_id, score_rows
+from fobor.serving.captures import Capture
+from fobor.serving.scoring import Batch, score
+from fobor.system.files import PathLike
 from fobor.system.streams import batched
 
 PHOTOS_A_TASK = {"cpu": 32, "cuda": 4096}
@@ -42,72 +42,55 @@ class _Actor:
         self.detector = Detector.load(self.folder.name, **loading)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[bytes]]:
-        replies = []
-        for task in batch["item"]:
-            folder, paths = pickle.loads(task)
-            rows = [
-                row
-                for part in score_rows(self.detector, [os.path.join(folder, path) for path in paths])
-                for row in part
-            ]
-            replies.append(
-                pickle.dumps(
-                    (self.detector.describe(), [row | {"path": path} for row, path in zip(rows, paths, strict=True)])
-                )
-            )
-        return {"item": replies}
+        folder, captures = pickle.loads(batch["item"][0])
+        found = [replace(capture, path=os.path.join(folder, capture.path)) for capture in captures]
+        outcomes = [outcome for part in score(self.detector, found) for outcome in part.outcomes]
+        for outcome, capture in zip(outcomes, captures, strict=True):
+            outcome.row["path"] = capture.path
+        return {"item": [pickle.dumps((self.detector.describe(), outcomes))]}
 
 
-@contextmanager
-def cluster_scorer(path: PathLike, address: str, loading: dict[str, Any]) -> Iterator[Scorer]:
-    """`address` is as `ray.init` takes it. "local" starts a cluster on this machine's loopback."""
-    require("ray", "ray", "pyarrow")
-    bundle = Bundle.open(path)
-    rule = DecisionRule(bundle.manifest, loading.get("top", 1), loading.get("review", 0.0))
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Ray warns that a restarted actor may have lost its arguments, which the driver holds throughout.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    if address == "local":
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Linux to loopback too
-    import ray
+class Cluster:
+    """Stands where a detector does. `loading` has the keywords for each actor's `Detector.load`."""
 
-    with _connected(ray, address):
-        resources = ray.cluster_resources()
-        device = loading.get("device", "auto")
-        if device.startswith("cuda") and not resources.get("GPU"):
+    def __init__(self, bundle: Bundle, loading: dict[str, Any]) -> None:
+        import ray
+
+        self.bundle, self.top, self.where = bundle, loading.get("top", 1), loading.get("where", False)
+        self.rule = DecisionRule(bundle.manifest, self.top, loading.get("review", 0.0))
+        resources, device = ray.cluster_resources(), loading.get("device", "auto")
+        cpus, gpus = int(resources.get("CPU", 1)), 0 if device == "cpu" else int(resources.get("GPU", 0))
+        if device.startswith("cuda") and not gpus:
             raise FoborError("the Ray cluster has no GPU. Use --device cpu.")
-        kind = "cuda" if resources.get("GPU") and device != "cpu" else "cpu"
-        actors = int(
-            resources["GPU"] if kind == "cuda" else max(1, resources.get("CPU", 1) // loading.get("threads", 1))
-        )
-        cores = loading.get("threads", 1) if kind == "cpu" else max(1, min(16, int(resources.get("CPU", 1)) // actors))
-        contents = [ray.put({name: bundle.path(name).read_bytes() for name in (*_flat(bundle), BUNDLES.manifest)})]
-        arguments = (contents, {"workers": cores, "threads": cores, "throughput": True, **loading, "device": kind})
-        used = {"engine": "no engine", "device": kind, "precision": bundle.manifest.precision}
+        self._device = "cuda" if gpus else "cpu"
+        self._cores = max(1, min(16, cpus // gpus)) if gpus else loading.get("threads", 1)
+        self._actors = gpus or max(1, cpus // self._cores)
+        files = {name: bundle.path(name).read_bytes() for name in (*_flat(bundle), BUNDLES.manifest)}
+        defaults = {"workers": self._cores, "threads": self._cores, "throughput": True}
+        self._arguments = ([ray.put(files)], defaults | loading | {"device": self._device})
+        self._used = {"engine": "no engine", "device": self._device, "precision": bundle.manifest.precision}
 
-        def rows(paths: Iterable[str], drift: DriftMonitor) -> Iterator[list[Row]]:
-            tasks = (pickle.dumps((os.getcwd(), part)) for part in batched(paths, PHOTOS_A_TASK[kind]))
-            for share in batched(tasks, TASKS_A_DATASET):
-                dataset = ray.data.from_items(share, override_num_blocks=len(share)).map_batches(
-                    _Actor,
-                    fn_constructor_args=arguments,
-                    batch_size=1,
-                    compute=ray.data.ActorPoolStrategy(size=min(actors, len(share))),
-                    num_cpus=cores,
-                    num_gpus=int(kind == "cuda"),
-                )
-                for reply in dataset.iter_rows():
-                    described, part = pickle.loads(reply["item"])
-                    used.update(described, device=f"{min(actors, len(share))} Ray actors, {described['device']}")
-                    drift.observe_rows(part, bundle)
-                    yield part
+    def describe(self) -> dict[str, str]:
+        return self._used
 
-        try:
-            yield Scorer(rows, lambda: used, run_id(bundle, rule), rule)
-        except ray.exceptions.RayError as error:
-            raise FoborError(
-                f"the Ray run failed: {str(error).strip().splitlines()[-1]} Mend that, then add --resume."
-            ) from None
+    def score(self, captures: Iterable[Capture]) -> Iterator[Batch]:
+        import ray
+
+        tasks = (pickle.dumps((os.getcwd(), part)) for part in batched(captures, PHOTOS_A_TASK[self._device]))
+        for share in batched(tasks, TASKS_A_DATASET):
+            actors = min(self._actors, len(share))
+            dataset = ray.data.from_items(share, override_num_blocks=len(share)).map_batches(
+                _Actor,
+                fn_constructor_args=self._arguments,
+                batch_size=1,
+                compute=ray.data.ActorPoolStrategy(size=actors),
+                num_cpus=self._cores,
+                num_gpus=int(self._device == "cuda"),
+            )
+            for reply in dataset.iter_rows():
+                used, outcomes = pickle.loads(reply["item"])
+                self._used = used | {"device": f"{actors} Ray actors, {used['device']}"}
+                yield Batch(outcomes)
 
 
 def _flat(bundle: Bundle) -> list[str]:
@@ -117,26 +100,44 @@ def _flat(bundle: Bundle) -> list[str]:
 
 
 @contextmanager
-def _connected(ray: Any, address: str) -> Iterator[None]:
-    """A connection that the caller has already made is used, and left open."""
-    ours = not ray.is_initialized()
-    if ours:
-        try:
-            # Even with the dashboard and usage reports off, Ray's API server asks the clouds' metadata services
-            # where it runs. Nothing here needs that server, so a cluster that we start has none.
-            with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
-            raise FoborError(
-                f"there is no Ray cluster at {address} ({error}). Start one, or use --ray local."
-            ) from None
-    context = ray.data.DataContext.get_current().copy()
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+def connect(bundle: PathLike, address: str, loading: dict[str, Any]) -> Iterator[Cluster]:
+    """`address` is as `ray.init` takes it. A connection that the caller has already made is used, and left open."""
+    require("ray", "ray", "pyarrow")
+    opened = Bundle.open(bundle)
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray warns that a restarted actor may have lost its arguments, which the driver holds throughout.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    if address == "local":
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Linux to loopback too
+    import ray
+
+    if ours := not ray.is_initialized():
+        _start(ray, address)
     try:
+        context = ray.data.DataContext.get_current().copy()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
         with ray.data.DataContext.current(context):
-            yield
+            yield Cluster(opened, loading)
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise FoborError(f"the Ray run failed: {cause} Mend that, then add --resume.") from None
     finally:
         if ours:
             ray.shutdown()
+
+
+def _start(ray: Any, address: str) -> None:
+    """Even with its dashboard and usage reports off, Ray's API server asks the clouds' metadata services where it runs.
+
+    Ray has no switch for that server, but goes on without it when it can't have its port. So it gets an impossible one.
+    """
+    try:
+        ray.init(
+            address, include_dashboard=False, dashboard_port=-1, logging_level=logging.CRITICAL, log_to_driver=False
+        )
+    except (ConnectionError, ValueError) as error:
+        name = public_name(address)
+        cause = str(error) if name == address else "it did not answer"
+        raise FoborError(f"there is no Ray cluster at {name} ({cause}). Start one, or use --ray local.") from None

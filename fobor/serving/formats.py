@@ -7,12 +7,15 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import count, islice, product
-from typing import IO, Any, Protocol, get_args
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple, get_args
 
-from fobor.runtime.results import MAX_TOP, Verdict
-from fobor.serving.rows import FIRST_COLUMNS, WHOLE_STAMP, Row, columns, is_number, own_columns
+from fobor.errors import FoborError
+from fobor.runtime.results import Verdict
+from fobor.serving.rows import FIRST_COLUMNS, Row, is_number, own_columns
+from fobor.serving.stamps import WHOLE_STAMP
 
 VERDICTS = get_args(Verdict)
 NEEDED = ("path", "verdict", "label", "score", "run", "stamp")
@@ -22,38 +25,88 @@ MAX_LINE = 2**20
 LINES_ABOVE_HEADER = 20
 
 
-class ForeignFileError(Exception):
-    """The file is no result file. The argument, if any, says what it lacks."""
+class Record(NamedTuple):
+    """A row of a file, numbered as a spreadsheet shows it. `has_notes` says that a person has added something to it.
 
-
-@dataclass(slots=True)
-class Record:
-    """A row's text, numbered as a spreadsheet shows it, with its values unchecked.
-
-    `row` is None for a header, and for a row that a person added. `has_notes` says that a person put something in it.
+    `values` are as they were read. They are empty for a title, a header, or a row that a person added.
     """
 
+    file: Path
     number: int
-    text: str
-    row: Row | None = None
-    has_notes: bool = False
+    values: Row
+    has_notes: bool
+
+    @classmethod
+    def of(cls, file: Path, number: int, cells: Row) -> Record:
+        filled = {name for name, cell in cells.items() if cell not in (None, "")}
+        if not ({"path", "run"} <= filled and set(NEEDED) <= set(cells)):
+            return cls(file, number, {}, bool(filled))
+        own = own_columns(tuple(cells))
+        values = dict.fromkeys(FIRST_COLUMNS) | {name: cells[name] for name in own}
+        return cls(file, number, values, bool(filled.difference(own)))
+
+    def checked(self) -> Row:
+        """The row, with numbers as numbers and the verdict as fobor spells it."""
+        row = self.values | {"verdict": str(self.values["verdict"] or "").strip().lower()}
+        if row["verdict"] not in VERDICTS:
+            raise self.bad_cell("verdict", f"Use one of {', '.join(VERDICTS)}, and put notes in a column of your own.")
+        for name, value in row.items():
+            try:
+                if value is not None:
+                    row[name] = _typed(name, value)
+            except ValueError, OverflowError:
+                raise self.bad_cell(name, "It must be a number.") from None
+        return row
+
+    def bad_cell(self, column: str, remedy: str) -> FoborError:
+        return FoborError(
+            f'the {column} in row {self.number} of {self.file} is "{self.values[column] or ""}". {remedy}'
+        )
 
 
-class Format(Protocol):
-    """Reading a file takes on its layout. `is_ragged` then says that it does not end on a whole line."""
+def _typed(column: str, value: Any) -> str | float:
+    if column == "frame":
+        if not 0 <= (frame := float(str(value).replace(",", "."))) < 2**31:
+            raise ValueError
+        return int(frame)
+    return float(str(value).replace(",", ".")) if is_number(column) else str(value)
 
-    newline: str
-    is_ragged: bool
 
-    def header(self) -> str: ...
+def foreign(path: Path, lack: str = "") -> FoborError:
+    return FoborError(f"{path} is not a fobor result file{lack}. Choose another output.")
 
-    def encode(self, rows: Iterable[Row]) -> str: ...
+
+@dataclass
+class Format:
+    """Reading a file takes on its layout, and notes how it ends.
+
+    `unfinished` is then a last row that fobor was stopped in the middle of, and `line_end` what a last line lacks.
+    """
+
+    path: Path
+    names: tuple[str, ...] = ()
+    unfinished: str = ""
+    line_end: str = ""
+
+    def header(self) -> str:
+        return ""
+
+    def encode(self, rows: Iterable[Row]) -> str:
+        raise NotImplementedError
 
     def read(self, file: IO[str]) -> Iterator[Record]:
-        """Raises ValueError at a damaged row. A last one that fobor was stopped in the middle of is left out."""
+        number, self.unfinished, self.line_end = 0, "", ""
+        try:
+            for record in self._records(_lines(file)):
+                number = record.number
+                yield record
+        except (ValueError, RecursionError) as error:
+            raise FoborError(
+                f"row {number + 1} of {self.path} can't be read ({error}). Mend it, or choose another output."
+            ) from None
 
-    def changed(self, record: Record, values: Row) -> str:
-        """The record's text with some of its values replaced."""
+    def _records(self, lines: Iterator[str]) -> Iterator[Record]:
+        raise NotImplementedError
 
 
 def _lines(file: IO[str]) -> Iterator[str]:
@@ -63,126 +116,94 @@ def _lines(file: IO[str]) -> Iterator[str]:
         yield line
 
 
-@dataclass
-class Csv:
+class Csv(Format):
     """UTF-8. A file name that is not UTF-8 keeps its own bytes, so that the row still finds the file."""
 
-    names: tuple[str, ...]
-    delimiter: str = ","
-    decimal_mark: str = "."
-    newline: str = "\r\n"
-    is_ragged: bool = False
-    _places: dict[str, int] = field(default_factory=dict)
+    delimiter, decimal_mark, newline = ",", ".", "\r\n"
 
     def header(self) -> str:
-        return self._text([self.names])
+        return self._line(self.names)
 
     def encode(self, rows: Iterable[Row]) -> str:
-        return self._text([self._cell(name, row.get(name)) for name in self.names] for row in rows)
+        return "".join(self._line([self._cell(name, row.get(name)) for name in self.names]) for row in rows)
 
-    def changed(self, record: Record, values: Row) -> str:
-        cells = self._cells(record.text)
-        for name, value in values.items():
-            cells[self._places[name]] = self._cell(name, value)
-        return self._text([cells])
-
-    def read(self, file: IO[str]) -> Iterator[Record]:
-        start, self.is_ragged = file.read(4096), False
-        headers = (
-            Csv(columns(*kind)).header() for kind in product(range(1, MAX_TOP + 1), (False, True), (False, True))
-        )
-        if not start.endswith("\n") and any(header.startswith(start) for header in headers):
-            self.is_ragged = bool(start)
-            return
-        file.seek(0)
-        lines = _lines(file)
-        taken: list[str] = []
+    def _records(self, lines: Iterator[str]) -> Iterator[Record]:
         above = self._read_header(lines)
         yield from above
-
-        def recorded() -> Iterator[str]:
-            for line in lines:
-                taken.append(line)
-                yield line
-
-        reader = csv.reader(recorded(), delimiter=self.delimiter, strict=True)
-        for number in count(len(above) + 1):
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                text = "".join(taken)
-                # A cut can fall within quotes. A quote that a person left open swallows whole rows.
-                if next(lines, None) or re.search(r"\br[0-9a-f]{11}\b", text) or not self._is_cut(self._cells(text)):
-                    raise ValueError(f"{error}; look for a quote that is not closed") from None
-                self.is_ragged = True
-                return
-            if cells is None:
-                return
-            record = self._record(number, "".join(taken), cells)
-            taken.clear()
-            if not record.text.endswith(("\n", self.newline)):
-                self.is_ragged = True
-                is_whole = record.row and (record.has_notes or WHOLE_STAMP.fullmatch(record.row["stamp"] or ""))
-                if not is_whole and self._is_cut(cells):
-                    return
-                record.text = record.text.rstrip("\r") + self.newline
-            yield record
+        taken: list[str] = []  # the lines of the row that is being read
+        reader = csv.reader((taken.append(line) or line for line in lines), delimiter=self.delimiter, strict=True)  # type: ignore[func-returns-value]
+        try:
+            for number, cells in enumerate(reader, len(above) + 1):
+                record = self._record(number, cells)
+                if not taken[-1].endswith(("\n", self.newline)):
+                    is_whole = record.values and (
+                        record.has_notes or WHOLE_STAMP.fullmatch(record.values["stamp"] or "")
+                    )
+                    if not is_whole and self._is_start_of_row(cells):
+                        break
+                    self.line_end = self.newline.removeprefix(taken[-1][-1])
+                taken.clear()
+                yield record
+        except csv.Error as error:
+            # A row can end within quotes. But a quote that a person left open swallows whole rows, with their `run`.
+            text = "".join(taken)
+            if (
+                next(lines, None)
+                or re.search(r"\br[0-9a-f]{11}\b", text)
+                or not self._is_start_of_row(self._split(text))
+            ):
+                raise ValueError(f"{error}; look for a quote that is not closed") from None
+        self.unfinished += "".join(taken)
 
     def _read_header(self, lines: Iterator[str]) -> list[Record]:
         """The header, and any title above it."""
         records: list[Record] = []
         for number, line in enumerate(islice(lines, LINES_ABOVE_HEADER), 1):
+            if number == 1 and not line.endswith("\n") and self.header().startswith(line):
+                self.unfinished = line
+                return []
             for delimiter in ",;\t":
-                names = [name.strip(' "\ufeff\r\n').lower() for name in _split(line.lstrip("\ufeff"), delimiter)]
+                names = [name.strip(' "\ufeff\r\n').lower() for name in self._split(line.lstrip("\ufeff"), delimiter)]
                 if {"path", "verdict"} <= set(names):
                     if lacking := [name for name in NEEDED if name not in names]:
-                        raise ForeignFileError(f'it has no column "{lacking[0]}"')
-                    self._places = {name: names.index(name) for name in own_columns(tuple(names))}
-                    self.names = tuple(name if self._places.get(name) == at else "" for at, name in enumerate(names))
-                    bare = line.rstrip("\r\n")
-                    self.delimiter, self.newline, self.is_ragged = delimiter, line[len(bare) :] or "\r\n", bare == line
-                    return [*records, Record(number, bare + self.newline, None, "" in self.names)]
-            records.append(Record(number, line, None, True))
-        raise ForeignFileError
+                        raise foreign(self.path, f': it has no column "{lacking[0]}"')
+                    own = {names.index(name) for name in own_columns(tuple(names))}
+                    self.names = tuple(name if at in own else f"#{at}" for at, name in enumerate(names))
+                    ending = line[len(line.rstrip("\r\n")) :]
+                    self.delimiter, self.newline, self.line_end = delimiter, ending or "\r\n", "" if ending else "\r\n"
+                    return [*records, Record(self.path, number, {}, len(own) < len(names))]
+            records.append(Record(self.path, number, {}, True))
+        if records:
+            raise foreign(self.path)
+        return []
 
-    def _record(self, number: int, text: str, cells: list[str]) -> Record:
-        row: Row = dict.fromkeys((*FIRST_COLUMNS, *self._places))
-        has_notes = any(cells[len(self.names) :])
+    def _record(self, number: int, cells: list[str]) -> Record:
+        values: Row = dict.fromkeys(self.names) | {"#": "".join(cells[len(self.names) :])}
         for name, cell in zip(self.names, cells, strict=False):
-            if cell and name:
-                row[name] = cell[1:] if cell[0] == "'" and FORMULA.match(cell) else cell
-            elif cell:
-                has_notes = True
-        if not (row["path"] and row["run"]):
-            return Record(number, text, None, any(cells))
-        if "," in (row["score"] or ""):
+            values[name] = cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell or None
+        if values["run"] and "," in (values["score"] or ""):
             self.decimal_mark = ","
-        return Record(number, text, row, has_notes)
+        return Record.of(self.path, number, values)
 
-    def _is_cut(self, cells: list[str]) -> bool:
-        """Whether an unfinished last line is the start of a row, and not something that a person typed."""
+    def _is_start_of_row(self, cells: list[str]) -> bool:
+        """Whether a last line with no end is the start of a row, and not something that a person typed."""
         values = dict(zip(self.names, cells, strict=False))
         if verdict := values.get("verdict"):
             return any(whole.startswith(verdict) for whole in VERDICTS)
         path = values.get("path", "")
-        return not any(cells) or (
-            bool(path) and "\0" not in path and any(glob.iglob(os.fsencode(glob.escape(path)) + b"*"))
-        )
+        return not any(cells) or (bool(path) and "\0" not in path and any(glob.iglob(glob.escape(path) + "*")))
 
-    def _cells(self, text: str) -> list[str]:
-        return _split(text, self.delimiter)
+    def _split(self, text: str, delimiter: str = "") -> list[str]:
+        try:
+            return next(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter or self.delimiter), [])
+        except csv.Error:
+            return []
 
-    def _text(self, records: Iterable[Iterable[Any]]) -> str:
+    def _line(self, cells: Iterable[Any]) -> str:
         text = io.StringIO()
-        # Only with this ending does the writer quote both kinds of line break.
-        writer = csv.writer(text, delimiter=self.delimiter, lineterminator="\r\n")
-        for cells in records:
-            writer.writerow(cells)
-            if self.newline != "\r\n":
-                text.seek(text.tell() - 2)
-                text.truncate()
-                text.write(self.newline)
-        return text.getvalue()
+        # The writer quotes both kinds of line break only if its lines end in both.
+        csv.writer(text, delimiter=self.delimiter, lineterminator="\r\n").writerow(cells)
+        return text.getvalue()[:-2] + self.newline
 
     def _cell(self, name: str, value: Any) -> Any:
         if self.decimal_mark != "." and is_number(name) and value is not None:
@@ -192,50 +213,28 @@ class Csv:
         return os.path.join(os.curdir, value) if name == "path" else f"'{value}"
 
 
-def _split(text: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), [])
-    except csv.Error:
-        return []
-
-
-@dataclass
-class JsonLines:
-    names: tuple[str, ...]
-    newline: str = "\n"
-    is_ragged: bool = False
-
-    def header(self) -> str:
-        return ""
-
+class JsonLines(Format):
     def encode(self, rows: Iterable[Row]) -> str:
         return "".join(json.dumps({name: row.get(name) for name in self.names}) + "\n" for row in rows)
 
-    def changed(self, record: Record, values: Row) -> str:
-        return json.dumps(json.loads(record.text.lstrip("\ufeff")) | values) + "\n"
-
-    def read(self, file: IO[str]) -> Iterator[Record]:
+    def _records(self, lines: Iterator[str]) -> Iterator[Record]:
         is_ours, opening = False, '{"path": '
-        for number, line in enumerate(_lines(file), 1):
-            self.is_ragged, bare = not line.endswith(("\n", "\r")), line.lstrip("\ufeff")
+        for number, line in enumerate(lines, 1):
+            has_end, bare = line.endswith(("\n", "\r")), line.lstrip("\ufeff").strip()
             try:
-                record = json_record(number, line + "\n" * self.is_ragged, json.loads(bare) if bare.strip() else None)
-            except (ValueError, RecursionError) as error:
-                if self.is_ragged and opening.startswith(line[: len(opening)]):
+                value = json.loads(bare or "{}")
+            except ValueError:
+                if not has_end and opening.startswith(line[: len(opening)]):
+                    self.unfinished = line
                     return
-                raise (ValueError(error) if is_ours or line.startswith(opening) else ForeignFileError()) from None
-            is_ours = is_ours or record.row is not None
+                if is_ours or line.startswith(opening):
+                    raise
+                raise foreign(self.path) from None
+            record = Record.of(self.path, number, value if isinstance(value, dict) else {"": value})
+            is_ours, self.line_end = is_ours or bool(record.values), "" if has_end else "\n"
             if record.has_notes and not is_ours:
-                raise ForeignFileError
+                raise foreign(self.path)
             yield record
 
 
-def json_record(number: int, text: str, value: Any) -> Record:
-    if not (isinstance(value, dict) and set(NEEDED) <= set(value) and value["path"] and value["run"]):
-        return Record(number, text, None, value is not None)
-    own = own_columns(tuple(value))
-    has_notes = any(cell not in (None, "") and name not in own for name, cell in value.items())
-    return Record(number, text, dict.fromkeys(FIRST_COLUMNS) | value, has_notes)
-
-
-FORMATS: dict[str, type[Csv] | type[JsonLines]] = {".csv": Csv, ".jsonl": JsonLines}
+FORMATS: dict[str, type[Format]] = {".csv": Csv, ".jsonl": JsonLines}

@@ -1,21 +1,18 @@
 """Result rows as Parquet."""
 
 import os
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from fobor.bundle.storage import replacing
-from fobor.errors import FoborError, check, require
-from fobor.serving.formats import NEEDED
-from fobor.serving.rows import Row, columns, is_number, own_columns
+from fobor.errors import require
+from fobor.serving.formats import NEEDED, Record, foreign
+from fobor.serving.rows import Row, is_number, own_columns
+from fobor.system.files import replacing
 from fobor.system.streams import batched
 
 ROWS_A_GROUP = 16_384
 # Parquet's strings are UTF-8, so this column holds the exact bytes of a path that is not.
 RAW_PATH = "path_bytes"
-# In place of the columns that a person added, a row that has something in them is read with its index under this name.
-NOTES_ROW = "notes_row"
 
 
 def is_parquet(path: Path) -> bool:
@@ -24,58 +21,43 @@ def is_parquet(path: Path) -> bool:
     return named
 
 
-def write(rows: Iterable[Row], path: Path) -> None:
-    """The columns that a person added to the file at `path` are carried over, with their types."""
+def extend(path: Path, names: Sequence[str], rows: Iterable[Row]) -> None:
+    """Replace the file with one that has all that it had, and then the rows. A person's columns keep their types."""
     import pyarrow as pa
+    import pyarrow.dataset as ds
     import pyarrow.parquet as pq
 
-    groups = batched(rows, ROWS_A_GROUP)
-    first = next(groups, [])
-    names = own_columns(tuple(first[0])) if first else columns(1)
-    own = pa.schema(
-        [
-            *(
-                (name, pa.int64() if name == "frame" else pa.float64() if is_number(name) else pa.string())
-                for name in names
-            ),
-            (RAW_PATH, pa.binary()),
-        ]
-    )
-    added = _added(pq.read_schema(path).names) if path.exists() else []
-    notes = pq.read_table(path, columns=added) if added else pa.table({})
-    schema = pa.schema([*own, *notes.schema])
+    earlier = pq.read_schema(path) if path.exists() else pa.schema([])
+    types = {
+        name: pa.int64() if name == "frame" else pa.float64() if is_number(name) else pa.string()
+        for name in (*own_columns(tuple(earlier.names)), *names)
+    }
+    schema = pa.schema({field.name: field.type for field in earlier} | types | {RAW_PATH: pa.binary()})
     with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
-        for group in chain([first], groups):
-            table = pa.Table.from_pylist([_storable(row) for row in group], own)
-            sources = pa.array([row.get(NOTES_ROW) for row in group], pa.int64())
-            arrays = [*table.columns, *(column.take(sources) for column in notes.columns)]
-            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
-
-
-def _added(names: list[str]) -> list[str]:
-    return [name for name in names if name not in own_columns(tuple(names)) and name != RAW_PATH]
+        for batch in ds.dataset(path, schema).to_batches(use_threads=False) if path.exists() else ():
+            writer.write_batch(batch)
+        for group in batched(map(_storable, rows), ROWS_A_GROUP):
+            writer.write_table(pa.Table.from_pylist(group, schema))
 
 
 def _storable(row: Row) -> Row:
-    raw = os.fsencode(row["path"] or "")
+    raw = os.fsencode(row["path"])
     text = raw.decode(errors="backslashreplace")
-    return row if text == (row["path"] or "") else row | {"path": text, RAW_PATH: raw}
+    return row if text == row["path"] else row | {"path": text, RAW_PATH: raw}
 
 
-def read(path: Path) -> Iterator[Row]:
+def read(path: Path) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    refusal = f"{path} is not a fobor result file. Choose another output."
     try:
         with pq.ParquetFile(path) as file:
-            check(set(NEEDED) <= set(file.schema_arrow.names), refusal)
-            added = _added(file.schema_arrow.names)
-            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(ROWS_A_GROUP))
-            for index, row in enumerate(rows):
+            if not set(NEEDED) <= set(file.schema_arrow.names):
+                raise foreign(path)
+            rows = (row for batch in file.iter_batches(ROWS_A_GROUP) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
                 if raw := row.pop(RAW_PATH, None):
                     row["path"] = os.fsdecode(raw)
-                notes = [row.pop(name) for name in added]
-                yield row | {NOTES_ROW: index} if any(note is not None for note in notes) else row
+                yield Record.of(path, number, row)
     except pa.ArrowException:
-        raise FoborError(refusal) from None
+        raise foreign(path) from None

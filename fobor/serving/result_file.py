@@ -1,220 +1,215 @@
-"""The result file: one writer at a time, rows on disk as they are made, and none lost when a person saves it."""
+"""The sink for rows: a file that one run at a time appends to, and that a person may save meanwhile."""
 
-import json
+import io
 import os
 import pickle
 import shutil
 import sys
-import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count, islice
 from pathlib import Path
 from typing import IO
 
-from fobor.bundle.storage import replacing
 from fobor.errors import FoborError, check
+from fobor.inputs.video.sources import public_name
 from fobor.serving import parquet
-from fobor.serving.reading import STANDARD_OUTPUT, encoded, format_of, is_edited, read_records
-from fobor.serving.reading import read_rows as read_rows
-from fobor.serving.resuming import Resumer
-from fobor.serving.rows import Row, checksum, identity, sealed, stamp_of
+from fobor.serving.formats import FORMATS, Format, Record
+from fobor.serving.rows import Row, frame_of
+from fobor.serving.scoring import Batch
+from fobor.serving.stamps import checksum, is_corrected, sealed, stamp_of
 from fobor.system.locking import exclusive
 from fobor.system.progress import log
+from fobor.system.streams import batched
 
+STANDARD_OUTPUT = Path("-")
 SYNC_SECONDS = 5
 # An editor is taken to have finished saving once the file has stood still for this long.
 SAVE_SECONDS = 0.3
+# This many of the latest rows stay in memory, in case an editor writes an older view of the file over them.
+RECENT_ROWS = 50_000
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The rows of a result file, with a person's corrections. Of a photo's rows, the last is the current one."""
+    return (record.checked() for record in _records(path) if record.values)
+
+
+def _records(path: Path, form: Format | None = None) -> Iterator[Record]:
+    if parquet.is_parquet(path):
+        yield from parquet.read(path)
+    else:
+        with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+            yield from (form or _format(path)).read(file)
+
+
+def _format(path: Path, names: tuple[str, ...] = ()) -> Format:
+    suffix = ".csv" if path == STANDARD_OUTPUT else path.suffix.lower()
+    check(suffix in FORMATS, f"{public_name(str(path))} must end in .csv, .jsonl or .parquet.")
+    return FORMATS[suffix](path, names)
 
 
 @contextmanager
-def lock(path: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
-    """Hold the right to write `path`, if nothing would be lost by that. Gives the file that rows are appended to.
-
-    Parquet can't be appended to, so its rows go to a journal, which becomes `path` when the block ends well.
-    """
+def claim(path: Path, resume: bool, overwrite: bool) -> Iterator[None]:
+    """Hold the right to write `path`, if nothing would be lost by that."""
     check(not (resume and overwrite), "--resume and --overwrite contradict each other. Pass one.")
     if path == STANDARD_OUTPUT:
         check(not (resume or overwrite), f"--{'resume' if resume else 'overwrite'} needs a result file. Pass -o FILE.")
         check(hasattr(sys.stdout, "buffer"), "this program has no standard output for rows. Name a result file.")
-        yield path
+        yield
         return
-    journal = path.with_name(f"{path.name}.partial.jsonl") if parquet.is_parquet(path) else path
-    format_of(journal)
 
     def refuse() -> None:
         raise FoborError(f"another run is writing {path}. Wait for it, or choose another output.")
 
+    _format(_journal(path))
     with exclusive(path, refuse):
-        for held in (path, journal):
-            if held.exists() and any(record.row or record.has_notes for record in islice(read_records(held), 99)):
-                check(resume or overwrite, f"{held} exists. Pass --resume to finish it, or --overwrite to replace it.")
-        copied = stamp_of(path)
-        if resume and journal != path and path.exists():
-            _copy_to_journal(path, journal)
-        yield journal
-        if journal != path:
-            if path.exists() and stamp_of(path) != copied:  # a person has saved it during the run
-                _copy_to_journal(path, journal)
-            with journal.open("rb") as lines:
-                parquet.write(map(json.loads, lines), path.resolve())
-            journal.unlink()
+        for held in () if resume else filter(Path.exists, (path, _journal(path))):
+            is_used = any(record.values or record.has_notes for record in islice(_records(held), 99))
+            check(overwrite or not is_used, f"{held} exists. Pass --resume to finish it, or --overwrite to replace it.")
+        yield
 
 
-def _copy_to_journal(path: Path, journal: Path) -> None:
-    """The Parquet file's rows, and then those that only the journal has."""
-    present: Counter[int] = Counter()
-    with replacing(journal) as file:
-        for row in parquet.read(path):
-            present[identity(row)] += 1
-            file.write(f"{json.dumps(row, default=str)}\n".encode())
-        for row in _beyond(present, read_rows(journal) if journal.exists() else ()):
-            if parquet.NOTES_ROW not in row:
-                file.write(f"{json.dumps(row)}\n".encode())
-
-
-def _beyond(present: Counter[int], rows: Iterable[Row]) -> Iterator[Row]:
-    """The rows that are not among those counted in `present`, which is used up."""
-    for row in rows:
-        if present[key := identity(row)]:
-            present[key] -= 1
-        else:
-            yield row
-
-
-def clear(path: Path) -> None:
-    """Make way for a new run. A file that a person has edited is kept under another name."""
-    if path == STANDARD_OUTPUT or not path.exists():
-        return
-    if is_edited(path):
-        kept = shutil.copy2(path, _free_name(path, "edited"))
-        log.warning("%s held edits that fobor did not make. They are kept in %s.", path, kept)
-    if parquet.is_parquet(path):
-        path.resolve().unlink()
-
-
-def _free_name(path: Path, word: str) -> Path:
-    names = (path.with_stem(f"{path.stem}.{word}{f'-{number}' * (number > 1)}") for number in count(1))
-    return next(name for name in names if not os.path.lexists(name))
+def _journal(path: Path) -> Path:
+    """Parquet can't be appended to, so its new rows wait in this file until the run ends."""
+    return path.with_name(f"{path.name}.partial.jsonl") if parquet.is_parquet(path) else path
 
 
 class ResultFile:
-    """Writes rows to a locked path.
+    """Appends rows to a claimed path. In an `endless` run, a file that is moved away or emptied has been rotated."""
 
-    An editor saves the rows that it saw when it opened the file, and often as a new file. So this run's rows are also
-    kept in a temporary file, from which those that go missing are written again.
-    """
-
-    def __init__(self, path: Path, names: tuple[str, ...], run: str) -> None:
-        self.path, self.names, self.run, self.format = path, names, run, format_of(path, names)
-        self._file: IO[bytes] | None = None
-        self._spare: IO[bytes] | None = None
-        self._size, self._first_bytes = 0, b""
+    def __init__(self, output: Path, names: tuple[str, ...], endless: bool = False) -> None:
+        self.output, self.path, self._names, self._endless = output, _journal(output), names, endless
+        self._format = _format(self.path, names)
+        self._recent: deque[bytes] = deque(maxlen=RECENT_ROWS)
         self._folder, self._synced = checksum(os.getcwd()), time.monotonic()
 
-    def start(self) -> None:
-        """Begin afresh."""
+    def earlier(self) -> Iterator[Record]:
+        """The rows that are there already. Reading them takes on the file's layout."""
+        stored = _records(self.output) if self.output != self.path and self.output.exists() else ()
+        appended = _records(self.path, self._format) if self.path.exists() else ()
+        present = Counter[int]()
+        for record in filter(_is_row, stored):
+            present[_identity(record.values)] += 1
+            yield record
+        # A run can be killed after its journal has gone into the Parquet file, and before it is removed.
+        yield from (record for record in filter(_is_row, appended) if not (present and _take(present, record.values)))
+
+    def clear(self) -> None:
+        """Make way for a new run. A file that a person has edited is kept under another name."""
+        for path in {self.output, self.path} - {STANDARD_OUTPUT}:
+            if path.exists() and _is_edited(path):
+                kept = shutil.copy2(path, _free_name(path, "edited"))
+                log.warning("%s held edits that fobor did not make. They are kept in %s.", path, kept)
+            if parquet.is_parquet(path):
+                path.resolve().unlink(missing_ok=True)
+            elif path.exists():
+                os.truncate(path, 0)
+
+    @contextmanager
+    def appending(self) -> Iterator[None]:
         if self.path == STANDARD_OUTPUT:
-            self._file = sys.stdout.buffer
-            self._write(self.format.header())
-        else:
-            self.path.write_bytes(b"")
-            self._open()
-
-    def resume(self, resumer: Resumer) -> set[bytes]:
-        """Keep all but the rows that no longer hold, and return the keys of the photos that are done."""
-        self.path.open("ab").close()
-        before = stamp_of(self.path)
-        plan = resumer.plan(read_records(self.path, self.format), self.path)
-        if plan.dropped or plan.mended or self.format.is_ragged:
-            with replacing(self.path.resolve()) as file:
-                for record in read_records(self.path, self.format):
-                    if record.number not in plan.dropped:
-                        changes = plan.mended.get(record.number)
-                        file.write(encoded(self.format.changed(record, changes) if changes else record.text))
-                shutil.copymode(self.path, file.name)
-                check(stamp_of(self.path) == before, f"{self.path} was saved while it was read. Run this again.")
+            self._file: IO[bytes] = sys.stdout.buffer
+            self._write(self._format.header())
+            yield
+            return
         self._open()
-        return plan.done
+        try:
+            yield
+        finally:
+            if not self._file.closed:
+                with self._file, self._naming_faults():
+                    os.fsync(self._file.fileno())
+        if self.output != self.path:
+            rows = (record.checked() for record in self.earlier() if record.file == self.path)
+            parquet.extend(self.output.resolve(), self._names, rows)
+            self.path.unlink()
 
-    def append(self, rows: list[Row]) -> None:
-        """With no rows, this only makes good what an editor has dropped."""
+    def __call__(self, batch: Batch) -> None:
         if self.path != STANDARD_OUTPUT and self._was_saved():
             self._follow()
-        if rows:
-            rows = [sealed(row, self._folder) for row in rows]
-            self._write(self.format.encode(rows), rows)
-
-    def close(self) -> None:
-        file, spare, self._file, self._spare = self._file, self._spare, None, None
-        if spare:
-            spare.close()
-        if file and self.path != STANDARD_OUTPUT:
-            with file, self._naming_faults():
-                os.fsync(file.fileno())
+        rows = [sealed(row, self._folder) for row in batch.new_rows]
+        self._write(self._format.encode(rows))
+        if self.path != STANDARD_OUTPUT:
+            self._recent.extend(pickle.dumps([row.get(name) for name in self._names]) for row in rows)
 
     def _open(self) -> None:
-        if self._file:
-            self._file.close()
+        """Go on at the end of the file, whose layout has been read."""
         with self._naming_faults():
             self._file = self.path.open("a+b", buffering=0)
-            self._spare = self._spare or tempfile.TemporaryFile(buffering=0, dir=self.path.parent, prefix=".fobor-")  # noqa: SIM115
-        self._size = os.fstat(self._file.fileno()).st_size
-        if not self._size:
-            self.format = format_of(self.path, self.names)
-            self._write(self.format.header())
+            self._size = self._file.tell()
+            if unfinished := _encoded(self._format.unfinished):
+                (kept := _free_name(self.path.with_suffix(".txt"), "unfinished")).write_bytes(unfinished)
+                log.warning("%s ended in the middle of a row. That line is now in %s.", self.path, kept)
+                self._size = self._file.truncate(self._size - len(unfinished))
+        self._write(self._format.line_end if self._size else self._format.header())
+        self._start = self._first_bytes()
+
+    def _first_bytes(self) -> bytes:
         self._file.seek(0)
-        self._first_bytes = self._file.read(256)
+        return self._file.read(256)
+
+    def _is_at_path(self) -> bool:
+        with suppress(FileNotFoundError):
+            return os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+        return False
 
     def _was_saved(self) -> bool:
         """Whether another program has replaced, removed or rewritten the file."""
-        assert self._file
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            return True
-        if status.st_size != self._size or not os.path.samestat(status, os.fstat(self._file.fileno())):
-            return True
-        self._file.seek(0)
-        return self._file.read(len(self._first_bytes)) != self._first_bytes
+        is_same = self._is_at_path() and self._file.seek(0, os.SEEK_END) == self._size
+        return not (is_same and self._first_bytes().startswith(self._start))
 
     def _follow(self) -> None:
-        """Go on in the file that is there now, in its layout."""
+        """Go on in the file that is there now, in its layout, and first add the rows that it has lost."""
         seen = None
         while seen != (seen := stamp_of(self.path)):
             time.sleep(SAVE_SECONDS)
-        form = format_of(self.path, self.names)
+        is_gone, was_replaced = not (self.path.exists() and self.path.stat().st_size), not self._is_at_path()
+        self._format = _format(self.path, self._names)
         try:
-            records = read_records(self.path, form) if self.path.exists() else ()
-            present = Counter(identity(record.row) for record in records if record.row)
+            present = Counter(
+                _identity(each.values) for each in (() if is_gone else _records(self.path, self._format)) if each.values
+            )
         except FoborError as error:
-            kept = _free_name(self.path, "saved")
-            self.path.rename(kept)
+            kept = self.path.rename(_free_name(self.path, "saved"))
             log.warning("%s It is now %s, and the rows go on in a new file.", error, kept)
-            form, present = format_of(self.path, self.names), Counter()
-        self.format = form
-        self._open()
-        self._write(form.newline * form.is_ragged)
-        for rows in self._spare_rows():
-            self._write(self.format.encode(_beyond(present, rows)))
+            self._format, present = _format(self.path, self._names), Counter()
+        with io.TextIOWrapper(io.BufferedReader(self._file), "utf-8", "surrogateescape", newline="") as before:
+            self._open()
+            if is_gone and self._endless:
+                self._recent.clear()
+                return
+            if was_replaced:  # the file that we had open is whole, though it has lost its name
+                before.seek(0)
+                rows = (record.checked() for record in _format(self.path).read(before) if record.values)
+            else:
+                rows = (dict(zip(self._names, pickle.loads(row), strict=True)) for row in self._recent)
+            restored = 0
+            for lost in batched((row for row in rows if not _take(present, row)), 1000):
+                self._write(self._format.encode(lost))
+                restored += len(lost)
+        if restored == RECENT_ROWS and not was_replaced:
+            log.warning(
+                "%s was saved over more than its last %d rows. --resume scores lost photos again.", self.path, restored
+            )
 
-    def _spare_rows(self) -> Iterator[list[Row]]:
-        assert self._spare
-        end = self._spare.tell()
-        self._spare.seek(0)
-        while self._spare.tell() < end:
-            yield pickle.loads(self._spare.read(int.from_bytes(self._spare.read(8), "big")))
-
-    def _write(self, text: str, new_rows: list[Row] | None = None) -> None:
-        assert self._file
+    def _write(self, text: str) -> None:
+        data = memoryview(_encoded(text))
         with self._naming_faults():
-            self._size += _write_all(self._file, encoded(text))
-            if new_rows and self._spare:
-                packed = pickle.dumps(new_rows)
-                _write_all(self._spare, len(packed).to_bytes(8, "big") + packed)
-            if self.path != STANDARD_OUTPUT and time.monotonic() - self._synced > SYNC_SECONDS:
+            if self.path == STANDARD_OUTPUT:
+                self._file.write(data)
+                self._file.flush()
+                return
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+            except OSError:
+                self._file.truncate(self._size)  # so that a full disk leaves whole rows
+                raise
+            self._size += len(_encoded(text))
+            if time.monotonic() - self._synced > SYNC_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
 
@@ -230,9 +225,33 @@ class ResultFile:
             ) from None
 
 
-def _write_all(file: IO[bytes], data: bytes) -> int:
-    done = 0
-    while done < len(data):
-        done += file.write(data[done:])
-    file.flush()
-    return done
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _is_row(record: Record) -> bool:
+    return bool(record.values)
+
+
+def _identity(row: Row) -> int:
+    """The same for two copies of a row, whatever a person has since done to one's verdict or to its path's folders."""
+    return hash((os.path.basename(str(row["path"])), row["stamp"], frame_of(row)))
+
+
+def _take(present: Counter[int], row: Row) -> bool:
+    """Whether the row is among those counted, from which it is then taken."""
+    present[key := _identity(row)] -= 1
+    return present[key] >= 0
+
+
+def _is_edited(path: Path) -> bool:
+    """Whether the file holds anything that fobor did not write."""
+    try:
+        return any(has_notes or (row and is_corrected(row)) for _, _, row, has_notes in _records(path))
+    except FoborError:
+        return True
+
+
+def _free_name(path: Path, word: str) -> Path:
+    names = (path.with_stem(f"{path.stem}.{word}{f'-{number}' * (number > 1)}") for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))

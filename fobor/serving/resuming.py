@@ -1,176 +1,189 @@
-"""Which rows of an earlier run still hold. What a person wrote in the file is never dropped."""
+"""What has a row already. All of this is learned from the rows themselves, and none of them is changed."""
 
-import hashlib
 import os
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from fobor.errors import check
+from fobor.errors import FoborError
 from fobor.serving.formats import Record
-from fobor.serving.reading import bad_cell, checked
-from fobor.serving.rows import FRAME_COLUMNS, WHERE_COLUMNS, Row, Stamp, checksum, frame_of, stamp_of
-
-MOST_BASES = 64
-
-
-class Places:
-    """Finds the photo of a row, whose path may start from the working folder of an earlier run.
-
-    That folder is looked for at and above the inputs and the output.
-    """
-
-    def __init__(self, near: Iterable[str] = ()) -> None:
-        self.here = os.getcwd()
-        self._real = lru_cache(maxsize=1024)(lambda folder: os.path.realpath(os.path.join(self.here, folder)))
-        starts = [Path(form(path)) for path in islice(near, MOST_BASES) for form in (os.path.abspath, os.path.realpath)]
-        above = (str(folder) for start in starts for folder in (start, *start.parents) if folder.is_dir())
-        self._bases = list(dict.fromkeys([self.here, *above]))[:MOST_BASES]
-        self._by_checksum = {checksum(base): base for base in reversed(self._bases)}
-
-    def key(self, path: str, stamp: str = "") -> bytes:
-        """The same for two spellings of one path, and small, since a run holds one for each row that it resumes."""
-        folder, name = os.path.split(path.replace("\0", ""))
-        text = f"{self._real(folder)}/{name}/{stamp}"
-        return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).digest()
-
-    def find(self, path: str, stamp: Stamp) -> tuple[str, bool]:
-        """A path that opens from here, and whether it is certain to be the place that the row meant."""
-        base = self._by_checksum.get(stamp.folder)
-        if os.path.isabs(path) or base == self.here or (stamp_of(path) == stamp.file and not base):
-            return path, True
-        if base and os.path.lexists(found := os.path.normpath(os.path.join(base, path))):
-            return found, True
-        # "../photos/a.jpg" from any folder is "photos/a.jpg" from one above it.
-        tail = Path(*(part for part in Path(os.path.normpath(path)).parts if part != os.pardir))
-        places = [path, *(os.path.join(base, tail) for base in self._bases)]
-        places = [place for place in places if os.path.lexists(place)]
-        same = next((place for place in places if stamp_of(place) == stamp.file), None)
-        if same or not places:
-            return same or path, True
-        return places[0], places[0] == path and not stamp.folder
+from fobor.serving.rows import FRAME_COLUMNS, WHERE_COLUMNS, Row, frame_of
+from fobor.serving.scoring import Batch, Outcome
+from fobor.serving.stamps import Stamp, checksum, is_corrected, still_holds
 
 
-class History:
-    """What the file last said of some photos. A photo that scores exactly as it did needs no second row."""
+class _Entry(NamedTuple):
+    """What the rows last said of a file. For a video, `frames` has a bit for each frame with a row."""
 
-    def __init__(self, places: Places) -> None:
-        self._places = places
-        self._last: dict[bytes, tuple[int, str, str | None]] = {}
+    stamp: str
+    fingerprint: int = 0
+    verdict: str = ""
+    label: str | None = None
+    frames: int = 0
+    gaps: tuple[float, ...] = ()
+
+
+class Ledger:
+    """The files and frames that have rows. Cameras' frames never come again, so they are not kept."""
+
+    def __init__(self, watching: bool) -> None:
+        self._watching, self._entries, self._prune_at = watching, dict[str, _Entry](), 1000
+        self._redone: dict[tuple[str, int], Row] = {}
+        self._real_folder = lru_cache(maxsize=1024)(os.path.realpath)
+
+    def is_done(self, path: str) -> bool:
+        return self._entry(path) is not None
+
+    def done_frames(self, path: str) -> Callable[[int], bool]:
+        key, frames = self._key(path), entry.frames if (entry := self._entry(path)) else 0
+        bits = f"{frames:b}"[::-1]
+        return lambda frame: bits[frame : frame + 1] == "1" and (key, frame) not in self._redone
 
     def add(self, row: Row) -> None:
-        self._last[self._places.key(row["path"], frame_of(row))] = (_fingerprint(row), row["verdict"], row["label"])
+        if _is_live(row):
+            return
+        key, stamp = self._key(row["path"]), Stamp.of(row).file
+        entry = self._entries.get(key)
+        if not (entry and (entry.stamp == stamp or still_holds(key, entry.stamp))):
+            entry = _Entry(stamp)
+        if frame_of(row):
+            entry = entry._replace(stamp=stamp, frames=entry.frames | 1 << row["frame"])
+        elif _is_gap(row):
+            entry = entry._replace(stamp=stamp, gaps=(*entry.gaps, row["seconds"]))
+        else:
+            entry = _Entry(stamp, _fingerprint(row), sys.intern(row["verdict"]), row["label"], *entry[-2:])
+        self._entries[key] = entry
 
-    def repeated(self, row: Row) -> Row | None:
-        """The row with the verdict and label that the file has for it, if its photo has only a new time."""
-        last = self._last.get(self._places.key(row["path"], frame_of(row))) if self._last else None
-        return row | {"verdict": last[1], "label": last[2]} if last and last[0] == _fingerprint(row) else None
+    def redo(self, row: Row) -> None:
+        """Have a frame decoded again for its pixels, though it keeps its row."""
+        self._redone[self._key(row["path"]), row["frame"]] = row
+
+    def compare(self, batch: Batch) -> Batch:
+        """The batch, with the rows that the file has already in place of their repeats."""
+        if self._entries:
+            batch = batch._replace(
+                outcomes=[self._compare(each) for each in batch.outcomes if not self._has_gap(each.row)]
+            )
+        if self._watching:
+            for row in batch.new_rows:
+                self.add(row)
+            if len(self._entries) > self._prune_at:  # so that memory follows what the folder holds now
+                self._entries = {key: entry for key, entry in self._entries.items() if os.path.lexists(key)}
+                self._prune_at = 1000 + 2 * len(self._entries)
+        return batch
+
+    def _compare(self, outcome: Outcome) -> Outcome:
+        row, earlier = outcome.row, None
+        if entry := self._entries.get(key := self._key(row["path"])):
+            if frame_of(row):
+                earlier = self._redone.pop((key, row["frame"]), None)
+            elif entry.fingerprint == _fingerprint(row):  # only its time is new, as after a copy to another disk
+                earlier = row | {"verdict": entry.verdict, "label": entry.label}
+                self._entries[key] = entry._replace(stamp=row["stamp"] or "")
+        return Outcome(earlier, outcome.pixels, is_new=False) if earlier else outcome
+
+    def _has_gap(self, row: Row) -> bool:
+        """A video gives its gaps again each time that it is read."""
+        return _is_gap(row) and (entry := self._entry(row["path"])) is not None and row["seconds"] in entry.gaps
+
+    def _entry(self, path: str) -> _Entry | None:
+        entry = self._entries.get(self._key(path)) if self._entries else None
+        return entry if entry and still_holds(path, entry.stamp) else None
+
+    def _key(self, path: str) -> str:
+        """The same for two spellings of one path."""
+        folder, name = os.path.split(path.replace("\0", ""))
+        return os.path.join(self._real_folder(folder), name)
+
+
+def _is_live(row: Row) -> bool:
+    return all(name in row for name in FRAME_COLUMNS) and bool(row["time"])
+
+
+def _is_gap(row: Row) -> bool:
+    """Whether it is the error row of a stretch of video."""
+    return all(name in row for name in FRAME_COLUMNS) and row["seconds"] is not None and row["frame"] is None
 
 
 def _fingerprint(row: Row) -> int:
     return hash((Stamp.of(row).file.partition("@")[0], row["error"], f"{row['score'] or 0:.6g}"))
 
 
-@dataclass
-class Plan:
-    """`done` has the keys of the photos to skip, with their stamps. The others name records by their numbers."""
+class EarlierRows:
+    """The rows of earlier runs, with paths that open from here and labels as the bundle spells its classes."""
 
-    done: set[bytes] = field(default_factory=set)
-    dropped: set[int] = field(default_factory=set)
-    mended: dict[int, Row] = field(default_factory=dict)
-
-
-@dataclass
-class Resumer:
-    """A changed photo's row makes way for a new one, unless a person has edited it or it is part of a history.
-
-    A watched folder has a history, since it may use one name for photo after photo. With `sorting`, each known
-    photo's label must be a class.
-    """
-
-    run: str
-    names: Sequence[str]
-    classes: Sequence[str]
-    places: Places
-    history: History
-    watching: bool = False
-    sorting: bool = False
-
-    def __post_init__(self) -> None:
-        self._alike: dict[str | float, list[str]] = {}
-        for name in self.classes:
+    def __init__(self, records: Callable[[], Iterator[Record]], near: Sequence[str], classes: Sequence[str]) -> None:
+        """An earlier run's working folder is looked for at and above the paths in `near`."""
+        self._records, self._here = records, checksum(os.getcwd())
+        starts = [Path(form(path)) for path in near[:64] for form in (os.path.abspath, os.path.realpath)]
+        self._bases = list(dict.fromkeys(str(at) for start in starts for at in (start, *start.parents) if at.is_dir()))
+        self._classes, self._alike = classes, dict[str | float, list[str]]()
+        for name in classes:
             self._alike.setdefault(_as_a_spreadsheet_sees(name), []).append(name)
 
-    def plan(self, records: Iterable[Record], file: Path) -> Plan:
-        plan, is_empty, continues = Plan(), True, False
-        outdated: dict[bytes, list[tuple[Row, int | None]]] = {}  # each row, and its number if it may go
-        for record in records:
-            if not record.row:
-                continue
-            is_empty, continues = False, continues or self._continues(record.row)
-            row = checked(record, file)
-            stamp = Stamp.of(row)
-            row["label"] = self._class_of(row, stamp, record, file)
-            if frame_of(row) and row["time"]:  # a camera's frame is never scored again
-                continue
-            path, certain = self.places.find(row["path"], stamp)
-            row["path"] = path if certain else row["path"]
-            if changes := {name: row[name] for name in ("path", "verdict", "label") if row[name] != record.row[name]}:
-                plan.mended[record.number] = changes
-            is_ours = not record.has_notes and stamp.vouches_for(row["verdict"], row["label"])
-            is_ours = is_ours and (row["run"] == self.run or not stamp.file)
-            now = stamp_of(path)
-            key = self.places.key(path, f"{now} {frame}" if (frame := frame_of(row)) else now)
-            if now != stamp.file and os.path.lexists(path):
-                if is_ours and not stamp.file:  # an error that may pass
-                    plan.dropped.add(record.number)
-                else:
-                    may_go = is_ours and certain and not self.watching
-                    outdated.setdefault(key, []).append((row | {"path": path}, record.number if may_go else None))
-                continue
-            if key in plan.done and is_ours and now == stamp.file:
-                plan.dropped.add(record.number)
-            plan.done.add(key)
-            if self.watching:
-                self.history.add(row)
-        check(
-            is_empty or continues,
-            f"{file} was made with another bundle, threshold, --top, --review or --where, or with no video. "
-            "Choose another output, or --overwrite.",
-        )
-        for key, rows in outdated.items():
-            row, number = rows[-1]
-            if key in plan.done:
-                continue
-            if len(rows) == 1 and number:
-                plan.dropped.add(number)
-            else:
-                self.history.add(row)
-        return plan
+    def enter(self, ledger: Ledger, run: str, columns: Sequence[str], endless: bool, sorting: bool) -> None:
+        """Add them to the ledger, and refuse a file that this run can't continue."""
+        needed = {*columns} & {*FRAME_COLUMNS, *WHERE_COLUMNS}
+        last, continues = None, False
+        for last in self._records():
+            row = self._row(last)
+            # An endless run takes up a bundle that is taught, which changes the part of `run` after the hyphen.
+            is_related = str(row["run"]).partition("-")[0] == run.partition("-")[0] and {*columns} <= {*row}
+            continues = continues or (row["run"] == run and needed <= {*row}) or (endless and is_related)
+            if sorting:
+                self._check_label(last, row, run)
+            ledger.add(row)
+        if last and not continues:
+            raise FoborError(
+                f"{last.file} was made with another bundle, threshold, --top, --review or --where, or with no video. "
+                "Choose another output, or --overwrite."
+            )
 
-    def _continues(self, row: Row) -> bool:
-        """A watched bundle can be taught or calibrated, so one row of this run or its lineage vouches for a file."""
-        is_kin = str(row["run"]).partition("-")[0] == self.run.partition("-")[0] and set(self.names) <= set(row)
-        has_room = set(self.names) & {*FRAME_COLUMNS, *WHERE_COLUMNS} <= set(row)
-        return (row["run"] == self.run and has_room) or (self.watching and is_kin)
+    def standing(self, ledger: Ledger, lacks_frame: Callable[[Row], bool] | None) -> Iterator[Batch]:
+        """The rows that still hold, to be counted and filed. A frame that is not filed yet is read again instead."""
+        for row in map(self._row, self._records()):
+            if not _is_live(row) and os.path.lexists(row["path"]):
+                if not still_holds(row["path"], Stamp.of(row).file):
+                    continue
+                if lacks_frame and frame_of(row) and lacks_frame(row):
+                    ledger.redo(row)
+                    continue
+            yield Batch([Outcome(row, is_new=False)])
 
-    def _class_of(self, row: Row, stamp: Stamp, record: Record, file: Path) -> str | None:
+    def _check_label(self, record: Record, row: Row, run: str) -> None:
+        """A label that another run wrote may be a class that has since been forgotten."""
+        is_class = row["label"] in self._classes
+        if row["verdict"] == "known" and not is_class and (row["run"] == run or is_corrected(row)):
+            raise record.bad_cell("label", f'To sort it, use one of the classes, such as "{self._classes[0]}".')
+
+    def _row(self, record: Record) -> Row:
+        row = record.checked()
+        stamp = Stamp.of(row)
+        return row | {
+            "path": row["path"] if _is_live(row) else self._find(row["path"], stamp),
+            "label": self._spell(row),
+        }
+
+    def _find(self, path: str, stamp: Stamp) -> str:
+        if os.path.isabs(path) or stamp.folder == self._here or still_holds(path, stamp.file):
+            return path
+        # "../photos/a.jpg" from any folder is "photos/a.jpg" from one above it.
+        tail = Path(*(part for part in Path(os.path.normpath(path)).parts if part != os.pardir))
+        places = list(filter(os.path.lexists, [path, *(os.path.join(base, tail) for base in self._bases)]))
+        return next((place for place in places if still_holds(place, stamp.file)), places[0] if places else path)
+
+    def _spell(self, row: Row) -> str | None:
         """A spreadsheet saves the label 001 as 1, and true as TRUE."""
-        label = row["label"]
-        alike = self._alike.get(_as_a_spreadsheet_sees(label), []) if label else []
+        alike = self._alike.get(_as_a_spreadsheet_sees(row["label"] or ""), [])
         if len(alike) > 1:
-            written = [name for name in alike if stamp.answer and stamp.vouches_for(row["verdict"], name)]
-            alike = written or [name for name in alike if name == label]
-        # Another run's label may be a class that has since been forgotten.
-        is_as_written = row["run"] != self.run and stamp.vouches_for(row["verdict"], label)
-        if len(alike) != 1 and self.sorting and row["verdict"] == "known" and not is_as_written:
-            raise bad_cell(record, "label", file, f'To sort it, use one of the classes, such as "{self.classes[0]}".')
-        return alike[0] if len(alike) == 1 else label
+            alike = [name for name in alike if not is_corrected(row | {"label": name})]
+        return alike[0] if len(alike) == 1 else row["label"]
 
 
+@lru_cache(maxsize=4096)
 def _as_a_spreadsheet_sees(label: str) -> str | float:
     if any(map(str.isdigit, label)):
         with suppress(ValueError):

@@ -1,22 +1,18 @@
-"""Result rows: their columns, and the stamp that ties each to its photo."""
+"""Result rows and their columns."""
 
-import os
 import re
-import zlib
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from fobor.runtime.results import Result
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 FIRST_COLUMNS = ("path", "verdict", "label", "score", "percentile", "error")
 # People add columns with such names to their results, so these are fobor's only where the whole set is there.
 FRAME_COLUMNS = ("frame", "seconds", "time")
 WHERE_COLUMNS = ("box_left", "box_top", "box_right", "box_bottom", "map")
 _OWN_COLUMN = re.compile("|".join([*FIRST_COLUMNS, "run", "stamp", r"label_\d+", r"probability(_\d+)?"]))
-MISSING = "missing"
-WHOLE_STAMP = re.compile(rf"(\d+b@-?\d+|{MISSING})#[0-9a-f]{{8}}|\d+b@\d{{19}}|{MISSING}")
 
 
 def columns(top: int, frames: bool = False, where: bool = False) -> tuple[str, ...]:
@@ -46,51 +42,7 @@ def frame_of(row: Row) -> str:
     return str(row["time"] or row["frame"]).removesuffix(".0")
 
 
-def stamp_of(path: str | os.PathLike[str]) -> str:
-    try:
-        status = os.stat(path)
-    except OSError, ValueError:
-        return MISSING
-    return f"{status.st_size}b@{status.st_mtime_ns}"
-
-
-class Stamp(NamedTuple):
-    """A row's stamp: the file's size and time, then checksums of the working folder and of the verdict and label.
-
-    The last shows whether a person has corrected the row. Rows from older versions have neither checksum.
-    """
-
-    file: str
-    folder: str
-    answer: str
-
-    @classmethod
-    def of(cls, row: Row) -> Stamp:
-        file, _, sums = str(row["stamp"] or "").partition("#")
-        return cls(file, sums[:4], sums[4:])
-
-    def vouches_for(self, verdict: str, label: str | None) -> bool:
-        return self.answer == checksum(f"{verdict} {label}") if self.answer else bool(self.file) or verdict == "error"
-
-
-def checksum(text: str) -> str:
-    return f"{zlib.crc32(text.encode(errors='backslashreplace')) & 0xFFFF:04x}"
-
-
-def sealed(row: Row, folder: str) -> Row:
-    """With the checksums in its stamp. `folder` is the working folder's."""
-    if not row["stamp"]:
-        return row
-    answer = checksum(f"{row['verdict']} {row['label']}")
-    return row | {"stamp": f"{row['stamp']}#{'0000' if os.path.isabs(row['path']) else folder}{answer}"}
-
-
-def identity(row: Row) -> int:
-    """The same for two copies of a row, whatever a person has since done to one's verdict or to its path's folders."""
-    return hash((os.path.basename(str(row["path"])), row["stamp"], frame_of(row)))
-
-
-def to_row(result: Result, run: str, stamp: str) -> Row:
+def to_row(result: Result, run: str, stamp: str | None) -> Row:
     row: Row = {name: getattr(result, name) for name in FIRST_COLUMNS}
     for rank, (label, probability) in enumerate(result.top, 1):
         row |= (

@@ -1,16 +1,19 @@
-"""Paths to rows, in one process."""
+"""The step between sources and sinks: captures in, rows out."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
 
 from fobor.bundle.bundle import Bundle
-from fobor.bundle.storage import digest
 from fobor.inputs.photos.depth import SIXTEEN_BITS
-from fobor.runtime.detector import Detector
-from fobor.runtime.results import DecisionRule
-from fobor.serving.drift import DriftMonitor
-from fobor.serving.rows import Row, stamp_of, to_row
+from fobor.runtime.detector import Detector, ScoredBatch
+from fobor.runtime.results import DecisionRule, Result
+from fobor.serving.captures import Capture
+from fobor.serving.rows import Row, to_row
+from fobor.system.files import digest
 
 PREPROCESSING_FIELDS = ("size", "resize", "interpolation", "frame", "margin", "region")
 CALIBRATION_FIELDS = (
@@ -27,15 +30,27 @@ CALIBRATION_FIELDS = (
 )
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """What turns paths into rows: a detector here, or detectors on a cluster."""
+class Outcome(NamedTuple):
+    """A row, with its `pixels` if it is a frame's. It is not new if the result file has it already."""
 
-    rows: Callable[[Iterable[str], DriftMonitor], Iterator[list[Row]]]
-    used: Callable[[], dict[str, str]]
-    run: str
-    rule: DecisionRule
-    detector: Detector | None = None
+    row: Row
+    pixels: np.ndarray | None = None
+    is_new: bool = True
+
+
+class Batch(NamedTuple):
+    """What a sink is given. `scored` has the detector's own outputs, if it ran in this process."""
+
+    outcomes: list[Outcome]
+    scored: ScoredBatch | None = None
+
+    @property
+    def new_rows(self) -> list[Row]:
+        return [outcome.row for outcome in self.outcomes if outcome.is_new]
+
+
+# A sink is given every batch of a run, in order.
+type Sink = Callable[[Batch], object]
 
 
 def run_id(bundle: Bundle, rule: DecisionRule) -> str:
@@ -54,22 +69,27 @@ def run_id(bundle: Bundle, rule: DecisionRule) -> str:
     return f"r{digest(origin, float(rule.review))[:11]}-{run[:8]}" if origin else f"r{run}"
 
 
-def score_rows(detector: Detector, paths: Iterable[str], drift: DriftMonitor | None = None) -> Iterator[list[Row]]:
-    """Rows, a batch at a time. A file's stamp is taken before it is read, so a change during the read shows later."""
-    stamps: deque[str] = deque()
+def score(detector: Detector, captures: Iterable[Capture]) -> Iterator[Batch]:
+    """The captures' rows, in their order. The last batch can be empty, so that sinks run while a source idles."""
+    waiting: deque[Capture] = deque()
 
-    def stamped() -> Iterator[str]:
-        for path in paths:
-            stamps.append(stamp_of(path))
-            yield path
+    def photos() -> Iterator[str | np.ndarray]:
+        for capture in captures:
+            waiting.append(capture)
+            if not capture.error:
+                yield capture.path if capture.pixels is None else capture.pixels
 
     run = ""
-    for scored in detector.score(stamped(), settled=True):
-        run = run or run_id(scored.bundle, scored.rule)
-        if drift:
-            drift.observe(scored)
-        rows = [to_row(result, run, stamps.popleft()) for result in detector.results(scored)]
-        for row, failure in zip(rows, scored.failures, strict=True):
-            if failure and not failure.lasting:
-                row["stamp"] = None
-        yield rows
+    for scored in chain(detector.score(photos(), settled=True, bgr=False), [None]):
+        judge = scored or detector
+        run, outcomes = run or run_id(judge.bundle, judge.rule), []
+        answers = deque(zip(detector.results(scored), scored.failures, strict=True) if scored else ())
+        while waiting and (answers or waiting[0].error):
+            capture = waiting.popleft()
+            result, failure = (Result(None, "error", error=capture.error), None) if capture.error else answers.popleft()
+            # An error that may pass, such as a network share being away, gets no stamp, so --resume tries it again.
+            row = to_row(result, run, None if failure and not failure.lasting else capture.stamp)
+            row |= {"path": capture.path, "frame": capture.frame, "seconds": capture.seconds, "time": capture.time}
+            if not (result.error and capture.is_early):
+                outcomes.append(Outcome(row, capture.pixels))
+        yield Batch(outcomes, scored)

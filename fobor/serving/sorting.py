@@ -1,4 +1,4 @@
-"""Filing photos by verdict and class. An original is only ever read, and only what fobor filed is ever moved."""
+"""The sink for --sort-into. An original is only ever read, and only what fobor filed is ever removed."""
 
 import filecmp
 import hashlib
@@ -6,8 +6,8 @@ import json
 import os
 import re
 import shutil
-import sys
 import tempfile
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count, islice, takewhile
@@ -16,11 +16,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fobor.bundle.storage import LITTER, replacing
 from fobor.errors import FoborError, check, choose
 from fobor.inputs.photos.walk import SORTED_MARK
 from fobor.inputs.video.sources import is_video_name
-from fobor.serving.rows import Row, Stamp, frame_of, stamp_of
+from fobor.serving.rows import Row, frame_of
+from fobor.serving.scoring import Batch
+from fobor.serving.stamps import Stamp, stamp_of
+from fobor.system.files import LITTER, replacing
 from fobor.system.progress import log
 
 # Classes go under "known", so that one called "unknown" stays distinct.
@@ -28,6 +30,8 @@ FOLDERS = {"known": "known", "unknown": "unknown", "review": "review", "error": 
 MAX_NAME_BYTES = 200
 # Windows takes these for devices, whatever follows a dot.
 DEVICE = r"^(?=(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$))"
+# A long run remembers this many of the names that it has filed.
+MOST_RECENT = 20_000
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -53,7 +57,7 @@ def folder_name(label: str) -> str:
     return label if label and safe == label else f"{safe}-{_short_hash(label)}"
 
 
-def _pile_of(row: Row) -> str:
+def _output_folder(row: Row) -> str:
     return FOLDERS[row["verdict"]] + (f"/{folder_name(row['label'])}" if row["verdict"] == "known" else "")
 
 
@@ -62,133 +66,147 @@ def _short_hash(text: str) -> str:
 
 
 class Sorter:
-    """Filing a photo twice changes nothing, so a resumed run files its earlier rows again.
+    """Files each row's photo or frame in the output folder of its verdict and class, unless it is there already.
 
-    A photo whose verdict has changed leaves its old folder. The mark lists the files that fobor placed, so that one
-    that a person has moved is left where they put it.
+    A photo whose verdict has changed leaves its old folder. A hidden file, the mark, lists what fobor has placed, so
+    that a photo that a person has moved stays where they put it.
     """
 
-    def __init__(self, folder: Path, mode: str, dry_run: bool) -> None:
-        self.folder, self.place, self.dry_run = folder, choose(MODES, mode, "sort mode"), dry_run
-        self._mark = folder / SORTED_MARK
-        if folder.exists() and not self._mark.exists():
+    def __init__(self, root: Path, mode: str, dry_run: bool) -> None:
+        self.root, self._place, self._dry_run = root, choose(MODES, mode, "sort mode"), dry_run
+        self._mark = root / SORTED_MARK
+        if root.exists() and not self._mark.exists():
             check(
-                folder.is_dir() and all(path.name.startswith(LITTER) for path in folder.iterdir()),
-                f"{folder} holds files that fobor did not sort. Give --sort-into a new or empty folder.",
+                root.is_dir() and all(path.name.startswith(LITTER) for path in root.iterdir()),
+                f"{root} holds files that fobor did not sort. Give --sort-into a new or empty folder.",
             )
-        self._piles: dict[str, tuple[str, ...]] = {}  # a file's name -> the folders that hold one of that name
-        for pile, _, names in os.walk(folder):
-            for name in set(names) - {SORTED_MARK}:
-                self._add(Path(pile).relative_to(folder).as_posix(), name)
-        self._placed = _listed(self._mark) if self._mark.exists() else set()
-        # The mark of an older version is empty, and all that lies beside it counts as fobor's.
-        self._unlisted = (
-            [] if self._placed else [f"{pile}/{name}" for name, piles in self._piles.items() for pile in piles]
-        )
-        self._placed.update(self._unlisted)
+        # For each file name, the output folders that hold such a file, and whether fobor put it there.
+        self._index = ChainMap[str, dict[str, bool]]({}, _read_index(self._mark))
 
-    def file(self, row: Row) -> None:
-        """A photo that has changed since it was scored is not filed: the verdict is not its own."""
-        if is_video_name(row["path"]) or frame_of(row):
-            return
-        source, stamp = Path(os.path.realpath(row["path"])), Stamp.of(row).file or stamp_of(row["path"])
-        if not (stamp_of(row["path"]) == stamp and source.is_file() and os.access(source, os.R_OK)):
-            return
-        pile, names = _pile_of(row), _names(row["path"])
-        used = [*islice(names, 2), *takewhile(self._piles.__contains__, names)]
-        filed = [
-            (at, name) for name in used for at in self._piles.get(name, ()) if _holds(self.folder / at / name, source)
-        ]
-        strays = [(at, name) for at, name in filed if not self._is_same_pile(at, pile)]
-        if any(f"{at}/{name}" not in self._placed for at, name in strays):
-            return
-        try:
-            if len(strays) == len(filed) and not self._put(row["path"], stamp, pile):
-                return
-            for at, name in strays:
-                self._withdraw(at, name, row["path"])
-        except OSError as error:
-            raise FoborError(
-                f"{row['path']} can't be filed in {self.folder / pile} ({error.strerror}). "
-                "Mend that or choose another --sort-mode, then add --resume."
-            ) from None
+    def __call__(self, batch: Batch) -> None:
+        for row, pixels, _ in batch.outcomes:
+            try:
+                if pixels is not None:
+                    self._file_frame(row, pixels)
+                elif not (is_video_name(row["path"]) or frame_of(row)):
+                    self._file_photo(row)
+            except OSError as error:
+                raise FoborError(
+                    f"{row['path']} can't be filed in {self.root / _output_folder(row)} ({error.strerror}). "
+                    "Mend that or choose another --sort-mode, then add --resume."
+                ) from None
 
-    def file_frame(self, row: Row, pixels: np.ndarray) -> None:
-        """A video's or camera's frame is saved as a photo, so that it can be checked and taught."""
-        name = folder_name(f"{Path(row['path']).stem}-{frame_of(row).replace(':', '').zfill(6)}")
-        pile, name = _pile_of(row), f"{name}-{_short_hash(row['path'] + row['stamp'])}.jpg"
-        if self.dry_run:
-            log.info("Would file frame %d of %s as %s", row["frame"], row["path"], self.folder / pile / name)
-        elif name not in self._piles:
-            self._list(f"{pile}/{name}")
-            (self.folder / pile).mkdir(parents=True, exist_ok=True)
-            with replacing(self.folder / pile / name) as file:
+    def lacks_frame(self, row: Row) -> bool:
+        """Whether a frame's picture is missing, or lies where fobor put it before the row was corrected."""
+        folders = self._index.get(_frame_name(row), {})
+        return _output_folder(row) not in folders and all(folders.values())
+
+    def _file_frame(self, row: Row, pixels: np.ndarray) -> None:
+        """A frame is saved as a JPEG, so that it can be checked and taught."""
+
+        def save(target: Path) -> None:
+            with replacing(target) as file:
                 Image.fromarray(pixels).save(file, "JPEG", quality=95, subsampling=0)
 
-    def _put(self, path: str, stamp: str, pile: str) -> bool:
-        """False if the photo changed meanwhile."""
-        free = (name for name in _names(path) if not os.path.lexists(self.folder / pile / name))
-        name = next(name for name in free if not (self.dry_run and pile in self._piles.get(name, ())))
-        target = self.folder / pile / name
-        if self.dry_run:
-            log.info("Would file %s as %s", path, target)
-        else:
-            self._list(f"{pile}/{name}")
-            self._placed.add(f"{pile}/{name}")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            self.place(Path(os.path.realpath(path)), target)
+        if self.lacks_frame(row):
+            name = _frame_name(row)
+            earlier = list(self._index.get(name, ()))
+            self._put(f"frame {row['frame']} of {row['path']}", _output_folder(row), name, save)
+            for folder in earlier:
+                self._withdraw(folder, name)
+
+    def _file_photo(self, row: Row) -> None:
+        """A photo that has changed since it was scored is not filed, because the verdict is not its own."""
+        path, folder = row["path"], _output_folder(row)
+        source, stamp = Path(os.path.realpath(path)), Stamp.of(row).file or stamp_of(path)
+        if not (stamp_of(path) == stamp and source.is_file() and os.access(source, os.R_OK)):
+            return
+
+        def place(target: Path) -> None:
+            self._place(source, target)
             if stamp_of(path) != stamp:
                 target.unlink()
-                return False
-        self._add(pile, name)
-        return True
 
-    def _withdraw(self, pile: str, name: str, original: str) -> None:
-        stray = self.folder / pile / name
-        if str(stray.parent.resolve() / name) in (os.path.realpath(original), _unresolved(original)):
-            return  # the sorted folder is the input
-        if self.dry_run:
-            log.info("Would remove %s, which is filed under an earlier verdict", stray)
+        names = _names(path)
+        used = [*islice(names, 2), *takewhile(self._index.__contains__, names)]
+        places = [(at, name) for name in used for at in {folder, *self._index.get(name, ())}]
+        copies = [(at, name) for at, name in places if _is_copy(self.root / at / name, source)]
+        strays = [(at, name) for at, name in copies if not self._is_same_folder(at, folder)]
+        if not all(self._index[name][at] for at, name in strays):
             return
-        stray.unlink()
-        self._placed.discard(f"{pile}/{name}")
-        self._list([f"{pile}/{name}"])
+        if strays == copies:
+            self._put(path, folder, next(name for name in _names(path) if self._is_free(folder, name)), place)
+        for at, name in strays:
+            if (self.root / at).resolve() / name not in (source, Path(path).parent.resolve() / Path(path).name):
+                self._withdraw(at, name)  # otherwise the sorted folder is the input, and this is the original
 
-    def _list(self, entry: str | list[str]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def _put(self, what: str, folder: str, name: str, write: Callable[[Path], None]) -> None:
+        if self._dry_run:
+            log.info("Would file %s as %s", what, self.root / folder / name)
+        else:
+            self._note(f"{folder}/{name}")
+            (self.root / folder).mkdir(parents=True, exist_ok=True)
+            write(self.root / folder / name)
+        self._index[name] = self._index.get(name, {}) | {folder: True}
+        if len(self._index.maps[0]) >= MOST_RECENT and not self._dry_run:
+            self._index.maps[0].clear()
+            self._shorten_mark()
+
+    def _withdraw(self, folder: str, name: str) -> None:
+        if self._dry_run:
+            log.info("Would remove %s, which is filed under an earlier verdict", self.root / folder / name)
+        else:
+            (self.root / folder / name).unlink(missing_ok=True)
+            self._note([f"{folder}/{name}"])
+
+    def _note(self, entry: str | list[str]) -> None:
+        """Add to the mark a file that is placed, or in a list one that is removed."""
+        self.root.mkdir(parents=True, exist_ok=True)
         with self._mark.open("a", encoding="ascii") as mark:
-            mark.writelines(f"{json.dumps(each)}\n" for each in (*self._unlisted, entry))
-        self._unlisted.clear()
+            found = () if mark.tell() else (f"{at}/{name}" for name, folders in self._index.items() for at in folders)
+            mark.writelines(f"{json.dumps(each)}\n" for each in (*found, entry))
 
-    def _add(self, pile: str, name: str) -> None:
-        if pile not in (piles := self._piles.get(name, ())):
-            self._piles[name] = (*piles, sys.intern(pile))
+    def _shorten_mark(self) -> None:
+        """Drop the lines of files that have since been taken away."""
+        with replacing(self._mark) as file:
+            for path, is_placed in _read_mark(self._mark):
+                if os.path.lexists(self.root / path):
+                    file.write(f"{json.dumps(path if is_placed else [path])}\n".encode())
 
-    def _is_same_pile(self, one: str, other: str) -> bool:
+    def _is_free(self, folder: str, name: str) -> bool:
+        return not (
+            os.path.lexists(self.root / folder / name) or (self._dry_run and folder in self._index.get(name, ()))
+        )
+
+    def _is_same_folder(self, one: str, other: str) -> bool:
         """Some file systems take "Bolt" and "bolt" for one folder."""
-        return one == other or ((self.folder / other).exists() and (self.folder / one).samefile(self.folder / other))
+        return one == other or ((self.root / other).exists() and (self.root / one).samefile(self.root / other))
 
 
-def _listed(mark: Path) -> set[str]:
-    """A line of the mark names a file that was placed, or in brackets one that was removed again."""
-    placed: set[str] = set()
+def _read_index(mark: Path) -> dict[str, dict[str, bool]]:
+    """Earlier releases left the mark empty, and then every file counts as fobor's."""
+    placed, index = dict(_read_mark(mark) if mark.exists() else ()), dict[str, dict[str, bool]]()
+    for path, _, names in mark.parent.walk():
+        folder = path.relative_to(mark.parent).as_posix()
+        for name in set(names) - {SORTED_MARK}:
+            index.setdefault(name, {})[folder] = placed.get(f"{folder}/{name}", not placed)
+    return index
+
+
+def _read_mark(mark: Path) -> Iterator[tuple[str, bool]]:
     with mark.open("rb") as lines:
         for line in lines:
-            with suppress(ValueError, TypeError):  # a kill can cut a line short
+            with suppress(ValueError, LookupError, TypeError):  # a kill can cut a line short
                 entry = json.loads(line)
-                if isinstance(entry, str):
-                    placed.add(entry)
-                else:
-                    placed.difference_update(entry)
-    return placed
+                yield (entry, True) if isinstance(entry, str) else (entry[0], False)
 
 
-def _unresolved(path: str) -> str:
-    """Where the entry itself lies, though it be a link."""
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+def _frame_name(row: Row) -> str:
+    name = folder_name(f"{Path(row['path']).stem}-{frame_of(row).replace(':', '').zfill(6)}")
+    return f"{name}-{_short_hash(row['path'] + Stamp.of(row).file)}.jpg"
 
 
-def _holds(target: Path, source: Path) -> bool:
+def _is_copy(target: Path, source: Path) -> bool:
     """Whether `target` is a link to `source`, or a copy of it."""
     if not target.is_file():
         return False

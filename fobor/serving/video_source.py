@@ -7,7 +7,7 @@ from fobor.inputs.video.cameras import Cameras
 from fobor.inputs.video.files import read_video
 from fobor.inputs.video.frames import Frame, Gap
 from fobor.serving.captures import Capture, Source
-from fobor.serving.rows import MISSING
+from fobor.serving.stamps import MISSING
 
 IDLE_SECONDS = 0.5
 

@@ -1,59 +1,47 @@
 """Drop folders. They are polled, since network shares send no change events."""
 
-import os
 import threading
 import time
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from fobor.inputs.photos.walk import Walk
-from fobor.serving.rows import stamp_of
+from fobor.serving.captures import Capture
+from fobor.serving.stamps import stamp_of
 
 POLL_SECONDS = 0.5
-SETTLE_SECONDS = 1.0
-# A file that stands still but can't be read may be a stalled upload, so its error row waits this long.
-PATIENCE_SECONDS = 30.0
+# A file is read once it has stood still for SETTLE_SECONDS, but its writer may only have paused. So a video's last
+# frames wait until TAIL_SECONDS, and error rows until PATIENCE_SECONDS.
+SETTLE_SECONDS, TAIL_SECONDS, PATIENCE_SECONDS = 1.0, 10.0, 30.0
+# Codecs store a frame no further than this from its place in time.
+TAIL_FRAMES = 32
 
 
-class Watcher:
-    """Offers each photo once it has stopped changing, and again if it changes later."""
+def watch(files: Iterable[str], stop: threading.Event) -> Iterator[list[tuple[str, float]]]:
+    """Until stopped, the files that have just reached one of those times, with how long each has stood still."""
+    times = (SETTLE_SECONDS, TAIL_SECONDS, PATIENCE_SECONDS)
+    seen: dict[str, tuple[str, float, int]] = {}  # each file's stamp, since when it has had it, and the times reached
+    while not stop.is_set():
+        now, before, seen, offers = time.monotonic(), seen, {}, []
+        for path in files:
+            stamp, last = stamp_of(path), before.get(path)
+            _, since, reached = last if last and last[0] == stamp else (stamp, now, 0)
+            seen[path] = (stamp, since, bisect_right(times, now - since))
+            if seen[path][2] > reached:
+                offers.append((path, now - since))
+        spent = time.monotonic() - now
+        yield offers
+        stop.wait(max(POLL_SECONDS, 4 * spent))  # looking through a large folder takes at most a fifth of the time
 
-    def __init__(self, walk: Walk, stop: threading.Event) -> None:
-        self.walk, self.stop = walk, stop
-        self._offered: dict[str, str] = {}
-        self._waiting: dict[str, tuple[str, float]] = {}  # path -> its stamp, and when to offer it
-        self._retrying: dict[str, str] = {}
 
-    def rounds(self) -> Iterator[list[str]]:
-        """Until stopped. Looking through a large folder is kept to a fifth of the time."""
-        while not self.stop.is_set():
-            started = time.monotonic()
-            ready = self._look()
-            spent = time.monotonic() - started
-            yield ready
-            self.stop.wait(max(POLL_SECONDS, 4 * spent))
+def settled_frames(captures: Iterable[Capture], still: float) -> Iterator[Capture]:
+    """Those captures of a video that more writing can't change, if it has stood `still` for that many seconds.
 
-    def retry_later(self, path: str) -> bool:
-        """Whether an unreadable photo gets more time. It is offered again when it changes or the time is up."""
-        stamp = stamp_of(path)
-        if self._retrying.pop(path, None) == stamp or not os.path.isfile(path):
-            return False
-        self._retrying[path] = stamp
-        self._offered.pop(path, None)
-        self._waiting[path] = (stamp, time.monotonic() + PATIENCE_SECONDS)
-        return True
-
-    def _look(self) -> list[str]:
-        now, ready = time.monotonic(), []
-        offered, waiting = {}, {}
-        for path in self.walk:
-            stamp = stamp_of(path)
-            seen, due = self._waiting.get(path, ("", 0.0))
-            if self._offered.get(path) == stamp:
-                offered[path] = stamp
-            elif seen == stamp and due <= now:
-                offered[path] = stamp
-                ready.append(path)
-            else:
-                waiting[path] = (stamp, due if seen == stamp else now + SETTLE_SECONDS)
-        self._offered, self._waiting = offered, waiting
-        return ready
+    At the end of an unfinished video, a frame may be half written, or have others still to come before it.
+    """
+    held: deque[Capture] = deque()
+    for capture in captures:
+        held.append(replace(capture, is_early=True) if still < PATIENCE_SECONDS else capture)
+        while held and (still >= TAIL_SECONDS or (capture.frame or 0) - (held[0].frame or 0) >= TAIL_FRAMES):
+            yield held.popleft()

@@ -11,6 +11,7 @@ from PIL import Image
 import fobor
 from fobor.serving.result_file import ResultFile
 from fobor.serving.rows import columns, to_row
+from fobor.serving.scoring import Batch, Outcome
 from tests.helpers import photo, read_csv
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
@@ -70,14 +71,9 @@ def test_serve_batch_writes_one_with_its_errors(bundle, cli, show, tmp_path):
 def test_it_stays_small_for_100_000_rows(bundle, detector, task, show, tmp_path):
     (result,) = detector.predict(task / "known" / "nuts" / "100.png")
     file = ResultFile(tmp_path / "rows.csv", columns(1), "r")
-    file.start()
-    file.append(
-        [
-            to_row(replace(result, score=score), "r", "")
-            for score in np.random.default_rng(0).normal(size=100_000).tolist()
-        ]
-    )
-    file.close()
+    scores = np.random.default_rng(0).normal(size=100_000).tolist()
+    with file.appending():
+        file(Batch([Outcome(to_row(replace(result, score=score), "r", "")) for score in scores]))
     fobor.report_results(bundle, tmp_path / "rows.csv", tmp_path / "report.html")
     assert (tmp_path / "report.html").stat().st_size < 600_000
     assert "100,000" in show(tmp_path / "report.html").inner_text("#control")

@@ -15,7 +15,10 @@ from tests.stored import BUNDLE
 pytest.importorskip("ray")
 
 
-def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(tmp_path):
+def test_ray_gives_a_local_runs_rows_despite_a_killed_worker(tmp_path, monkeypatch):
+    # Where it finds this file, Ray's API server asks no metadata service. So a failure below contacts nobody.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0")
+    monkeypatch.setenv("HOME", str(tmp_path))
     detector = Detector.load(BUNDLE, device="cpu")
     sources = write_photos(folder := tmp_path / "in", 1, range(10))
     for number in range(800):

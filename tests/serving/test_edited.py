@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import time
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,9 +14,9 @@ import pytest
 from fobor import Detector, FoborError, serve_batch
 from fobor.runtime.results import DecisionRule
 from fobor.serving import result_file, sorting, watching
-from fobor.serving.reading import read_rows
-from fobor.serving.rows import stamp_of
+from fobor.serving.result_file import read_rows
 from fobor.serving.scoring import run_id
+from fobor.serving.stamps import stamp_of
 from tests.helpers import read_csv
 from tests.stored import BUNDLE, frames, with_threshold
 
@@ -62,8 +62,9 @@ def filed():
 def test_results_of_the_first_release_still_resume(detector, serve):
     assert run_id(detector.bundle, DecisionRule(detector.bundle.manifest, 2, 0.1)) == "r839511478fc"
     old = f"in/0.png,known,class 0,1.2,90.0,,rabb27b33b0a,{stamp_of('in/0.png')}"
-    ROWS.write_text(f"path,verdict,label,score,percentile,error,run,stamp\n{old}\n{old}\nin/1.png,known,class 1,1")
+    ROWS.write_text(f"path,verdict,label,score,percentile,error,run,stamp\n{old}\nin/1.png,known,class 1,1")
     assert (serve(resume=True).resumed, names()) == (1, ["0.png", "1.png", "2.png"])
+    assert Path("rows.unfinished.txt").read_text() == "in/1.png,known,class 1,1"
 
 
 @pytest.mark.parametrize("first", [False, True])
@@ -136,8 +137,8 @@ def test_notes_in_parquet_keep_their_type_and_their_rows(serve):
     FRAMES[3].save("in/0.png")
     for _ in range(2):
         serve("rows.parquet", resume=True)
-        assert names("rows.parquet") == ["1.png", "2.png", "0.png"]
-        assert pq.read_table("rows.parquet")["seen"].to_pylist() == seen.take([1, 2, 0]).to_pylist()
+        assert names("rows.parquet") == ["0.png", "1.png", "2.png", "0.png"]
+        assert pq.read_table("rows.parquet")["seen"].to_pylist() == [*seen.to_pylist(), None]
 
 
 @pytest.mark.parametrize("classes", [("001", "002"), ("01", "1")])
@@ -146,8 +147,9 @@ def test_what_a_person_or_a_spreadsheet_respells_is_understood(serve, detector, 
     serve(sort_into="sorted")
     before = filed()
     save([row | {"label": int(row["label"]), "verdict": f"{row['verdict'].title()} "} for row in read_csv(ROWS)])
+    saved = ROWS.read_bytes()
     assert serve(resume=True, sort_into="sorted").verdicts == {"known": 2, "unknown": 1}
-    assert (filed(), [row["label"] for row in read_csv(ROWS)[:2]]) == (before, list(classes))
+    assert (filed(), ROWS.read_bytes()) == (before, saved)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +179,7 @@ def test_resuming_from_another_folder_gives_one_row_a_photo(serve, tmp_path, fir
     add(3)
     os.chdir(second)
     assert serve(tmp_path / ROWS, os.path.relpath(tmp_path / "in"), resume=True).resumed == 3
-    assert [os.path.exists(row["path"]) for row in read_rows(tmp_path / ROWS)] == [True] * 4
+    assert names(tmp_path / ROWS) == ["0.png", "1.png", "2.png", "3.png"]
 
 
 def test_resuming_through_a_link_or_after_a_move(serve):
@@ -241,11 +243,10 @@ def test_an_editor_that_saves_an_old_view_loses_no_row_and_no_note(watched, in_p
     assert [row["note"] for row in read_csv(ROWS)] == ["mine"] * 3 + [""] * 2
 
 
-def test_a_file_that_is_removed_or_ruined_during_a_run_is_written_again(watched):
+def test_a_file_that_is_ruined_during_a_run_is_kept_and_written_again(watched):
     with watched():
-        ROWS.unlink()
-        wait_until(lambda: ROWS.exists() and len(names()) == 3)
         ROWS.write_text("my,own\n")
+        wait_until(Path("rows.saved.csv").exists)
     assert (len(names()), Path("rows.saved.csv").read_text()) == (3, "my,own\n")
 
 
@@ -276,7 +277,7 @@ def test_a_watcher_takes_up_a_changed_bundle_and_its_rows_still_resume(watched, 
 
 @pytest.mark.parametrize("moment", ["append", "copy"])
 def test_a_photo_replaced_before_it_is_filed_waits_for_its_own_verdict(serve, monkeypatch, moment):
-    owner, name = (result_file.ResultFile, "append") if moment == "append" else (sorting.shutil, "copy2")
+    owner, name = (result_file.ResultFile, "__call__") if moment == "append" else (sorting.shutil, "copy2")
     original = getattr(owner, name)
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, lambda *arguments: (FRAMES[5].save("in/0.png"), original(*arguments))[1])
@@ -325,12 +326,9 @@ def test_no_folder_has_the_name_of_a_windows_device():
 
 
 def test_a_cluster_gets_the_detectors_top_and_review(serve, monkeypatch):
-    from fobor.serving import cluster, serving
+    from fobor.serving import cluster
 
-    def local(path, address, loading):
-        return nullcontext(serving._scorer(ExitStack(), Detector.load(path, device="cpu", **loading), None, {}))
-
-    monkeypatch.setattr(cluster, "cluster_scorer", local)
+    monkeypatch.setattr(cluster, "connect", lambda path, _, loading: Detector.load(path, device="cpu", **loading))
     serve_batch(Detector.load(BUNDLE, device="cpu", top=2, review=0.1), "in", ROWS, ray="local")
     assert [read_csv(ROWS)[2][name] for name in ("verdict", "label_2")] == ["review", "class 1"]
 

@@ -124,9 +124,9 @@ def test_resume_scores_only_what_is_new_or_changed(detector, tmp_path):
     paths[2].unlink()
     paths += write_photos(tmp_path / "in", 1, [9])
     assert serve_batch(detector, tmp_path / "in", output, resume=True).resumed == 3
-    labels = ["bolts", "washers", "bolts", "bolts", "nuts"]
-    assert sorted((row["path"], row["label"]) for row in read_rows(output)) == list(
-        zip(map(str, paths), labels, strict=True)
+    labels = ["bolts"] * 4 + ["washers", "nuts"]
+    assert [(row["path"], row["label"]) for row in read_rows(output)] == list(
+        zip(map(str, [*paths[:4], paths[1], paths[4]]), labels, strict=True)
     )
 
 

@@ -18,7 +18,7 @@ from tests.stored import BUNDLE
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
 def test_rows_beside_photos_and_resuming(tmp_path, suffix):
-    from fobor.serving.reading import read_rows
+    from fobor.serving.result_file import read_rows
 
     clip, output = write_clip(tmp_path / "clip: one.mp4"), tmp_path / f"rows{suffix}"
     SCENES[1].save(tmp_path / "photo.png")

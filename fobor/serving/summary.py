@@ -1,0 +1,100 @@
+"""The sinks that tell a person how a run goes: its counts, its progress bar and its drift."""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from fobor.bundle.bundle import Bundle
+from fobor.inputs.photos.walk import Walk
+from fobor.inputs.video.sources import SUFFIXES
+from fobor.serving.drift import DriftMonitor
+from fobor.serving.scoring import Batch, Sink
+from fobor.system.progress import progress
+
+# Frames that follow closely show one thing, which must not pass for a trend. So drift sees them this far apart.
+DRIFT_SECONDS = 1.0
+
+
+@dataclass
+class Summary:
+    """`verdicts` counts the rows, of which `resumed` were there already. `skipped` are files that are not photos.
+
+    `cameras` counts their `dropped` frames and `reconnections`. `drift` says how the photos have drifted, if they have.
+    """
+
+    used: dict[str, str] = field(default_factory=dict)
+    verdicts: Counter[str] = field(default_factory=Counter)
+    resumed: int = 0
+    skipped: str = ""
+    seconds: float = 0.0
+    cameras: Counter[str] = field(default_factory=Counter)
+    drift: str = ""
+
+    def count(self, batch: Batch) -> None:
+        for outcome in batch.outcomes:
+            self.verdicts[outcome.row["verdict"]] += 1
+            self.resumed += not outcome.is_new
+
+    def __str__(self) -> str:
+        total = self.verdicts.total()
+        counts = [
+            f"{self.verdicts[name]} {name}"
+            for name in ("known", "unknown", "review", "error")
+            if name != "review" or self.verdicts[name]
+        ]
+        lines = [
+            f"{total} photos: {', '.join(counts)}." + (f" {self.resumed} were done before." if self.resumed else ""),
+            "{engine} on {device}, {precision}: ".format(**self.used)
+            + f"{(total - self.resumed) / max(self.seconds, 1e-9):.1f} photos/s over {self.seconds:.1f} s.",
+        ]
+        dropped, reconnections = self.cameras["dropped"], self.cameras["reconnections"]
+        has_videos = any(f" {suffix}" in self.skipped for suffix in SUFFIXES)
+        notes = {
+            f"Skipped, as not photos: {self.skipped}.": self.skipped,
+            "--every SECONDS scores the videos among them.": has_videos,
+            f"Dropped {dropped} frames that came faster than they could be scored.": dropped,
+            f"Connected again {reconnections} times.": reconnections,
+            self.drift: self.drift,
+        }
+        return "\n".join(lines + [note for note, applies in notes.items() if applies])
+
+
+@contextmanager
+def progress_sink(paths: list[str] | None, done: int) -> Iterator[Sink]:
+    """The bar's total is the photos under `paths`. They are counted on a thread, so that no row waits for that."""
+    ended = threading.Event()
+
+    def count() -> None:
+        bar.total = max(0, sum(1 for _ in takewhile(lambda _: not ended.is_set(), Walk(paths or [], False))) - done)
+
+    with progress(None, "Scoring", "photos") as bar:
+        if paths and not bar.disable:
+            threading.Thread(target=count, daemon=True).start()
+        try:
+            yield lambda batch: bar.update(len(batch.outcomes))
+        finally:
+            ended.set()
+
+
+def drift_sink(monitor: DriftMonitor, bundle: Bundle) -> Sink:
+    """`bundle` is that of the batches that were scored on a cluster, of which only the rows are at hand."""
+    last: dict[str, float] = {}  # for some videos and cameras, the second that was last observed
+
+    def observe(batch: Batch) -> None:
+        if not batch.scored:
+            if rows := [row for row in batch.new_rows if row["score"] is not None]:
+                monitor.observe_rows(rows, bundle)
+            return
+        if batch.outcomes and (row := batch.outcomes[0].row)["seconds"] is not None:
+            if abs(row["seconds"] - last.get(row["path"], -math.inf)) < DRIFT_SECONDS:
+                return
+            if len(last) > 1000:
+                last.clear()
+            last[row["path"]] = row["seconds"]
+        monitor.observe(batch.scored)
+
+    return observe
