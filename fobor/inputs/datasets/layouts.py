@@ -32,9 +32,12 @@ def find_layout(source: Path, expected: Sequence[str] = ()) -> Layout:
     is_trusted = not says_little or all(name.lower() in NORMAL_NAMES or find_class(name, expected) for name in names)
     if not is_trusted:
         labels.check_readable()
-    if not labels.files or not (len(names) == 1 or labels.files[0].is_stated):
+    if not labels.files:
         return layout
-    if not _disagree(layout, labels, is_trusted):
+    given, is_stated = labels.labels_by_photo(), labels.files[0].is_stated
+    # A table with no heading for its labels may be somebody's notes, unless it covers most of the photos.
+    counts = is_stated or (not is_trusted and 2 * len(given) > len(labels.index.paths))
+    if not (counts and _disagree(layout, given, has_better_names=is_stated and not is_trusted)):
         return layout
     first = labels.files[0].path
     check(
@@ -45,12 +48,12 @@ def find_layout(source: Path, expected: Sequence[str] = ()) -> Layout:
     return _from_labels(labels)
 
 
-def _disagree(layout: Layout, labels: LabelFiles, trusts_names: bool) -> bool:
+def _disagree(layout: Layout, labels: dict[str, set[str]], has_better_names: bool) -> bool:
     """Whether the labels group the photos in another way than the class folders, or give better names than those."""
     class_of = {Path(os.path.normpath(path)): name for name, paths in layout.train.items() for path in paths}
     photos = [
         (class_of[folder].casefold(), {label.casefold() for label in given})
-        for photo, given in labels.labels_by_photo().items()
+        for photo, given in labels.items()
         for folder in Path(photo).parents
         if folder in class_of
     ]
@@ -58,8 +61,7 @@ def _disagree(layout: Layout, labels: LabelFiles, trusts_names: bool) -> bool:
     names, words = {name for name, _ in pairs}, {label for _, label in pairs}
     if names & words:
         return any(name in words and name not in given for name, given in photos)
-    has_better_names = not trusts_names and labels.files[0].is_stated and not all(map(str.isdigit, words))
-    return has_better_names or len(pairs) > min(len(names), len(words))
+    return (has_better_names and not all(map(str.isdigit, words))) or len(pairs) > min(len(names), len(words))
 
 
 def _from_file(path: Path) -> Layout:

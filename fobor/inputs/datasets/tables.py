@@ -27,7 +27,8 @@ FILE_HEADING = r"(file|image|img|photo|picture)?(file)?(name|path|id)?"
 SPLIT_HEADING = r"(data)?(split|set)|subset|partition|usage"
 # A fraction, a date, coordinates or a checksum.
 MEASUREMENT = r"-?\d+[.,]\d*[1-9]\d*|\d{1,4}[-/.]\d\d?[-/.]\d{2,4}.*|(-?[\d.]+[, ]+){3}.*|[0-9a-f]{32,}"
-RESULT_HEADINGS = {"path", "verdict", "label"}
+# A column with no telling heading is not one of labels if it has more rows than this and no value twice.
+MOST_LONE_LABELS = 20
 
 type Cells = list[str]
 # Rows that are not empty, each with its number in the file.
@@ -83,7 +84,7 @@ def _text(value: Any) -> str:
 def result_headings(sheet: Sheet) -> tuple[int, Cells] | None:
     """The row of headings, if serve-batch wrote this table. A person may have typed a title above it."""
     rows = ((number, [cell.lower() for cell in cells]) for number, cells in sheet[:20])
-    return next((row for row in rows if set(row[1]) >= RESULT_HEADINGS), None)
+    return next((row for row in rows if {"path", "verdict"} <= set(row[1]) and {"label", "score"} & set(row[1])), None)
 
 
 def read_results(sheet: Sheet, path: Path) -> dict[str, str]:
@@ -95,7 +96,8 @@ def read_results(sheet: Sheet, path: Path) -> dict[str, str]:
         row = dict(zip(headings, cells, strict=False))
         if number <= start or not row.get("path") or row["path"].lower() == "path":
             continue
-        verdict, label = row.get("verdict", "").lower(), re.sub(r"^'(?=[-=+@'])", "", row.get("label", ""))
+        verdict, label = row.get("verdict", "").lower(), row.get("label", "").replace("\N{NO-BREAK SPACE}", " ")
+        label = re.sub(r"^'(?=[-=+@'])", "", label)  # the quote kept a spreadsheet from running it as a formula
         photo = os.path.normpath(locate(row["path"], path.parent) or row["path"])
         classes.pop(photo, None)  # a photo that changed has several rows, and the last one counts
         if not (verdict or label or os.path.lexists(photo)):
@@ -185,9 +187,11 @@ def _label_column(columns: list[tuple[str, Cells]]) -> Cells:
 
 
 def _may_be_labels(cells: Cells, is_alone: bool) -> bool:
-    """With no heading to go by, measurements and row numbers are ruled out."""
-    counts_rows = not is_alone and len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
-    return not counts_rows and not all(re.fullmatch(MEASUREMENT, cell) for cell in filter(None, cells))
+    """With no heading to go by, this rules out measurements, and values that are each a row's own."""
+    is_row_number = not is_alone and all(map(str.isdigit, cells))
+    if len(set(cells)) == len(cells) and (is_row_number or len(cells) > MOST_LONE_LABELS):
+        return False
+    return not all(re.fullmatch(MEASUREMENT, cell) for cell in filter(None, cells))
 
 
 def _cell(cells: Cells, at: int) -> str:

@@ -117,6 +117,8 @@ def test_tables(lay_out, name, text):
     [
         ("{0,1,2,3}.jpg", {"t.csv": "file,label\n0.jpg,a\n1.jpg,Unknown\n2.jpg,\n3.jpg,N/A\n4.jpg,a"}, ("a", 1, 0, 1)),
         ("scans", {"t.csv": "file,label,split\n0.jpg,a,train\n1.jpg,a,valid\n2.jpg,b,test"}, ("a", 1, 1, 0)),
+        ("bolts bolts/more", {"bolts/notes.txt": "bolts/0.jpg blurred\nbolts/1.jpg dark"}, ("bolts", 6, 0, 0)),
+        ("good", {"sizes.txt": "0.jpg 512\n1.jpg 713\n2.jpg 640"}, ("good", 3, 0, 0)),
         ("scans", {"t.csv": "file,kind\n0.jpg,a\n1.jpg,b\n2.jpg,b"}, ("a b", 3, 0, 0)),
         ("{train,test}", {"train.csv": "id,y\n0,a\n1,b", "sample_submission.csv": "id,y\n0,a"}, ("a b", 2, 0, 0)),
         ("x/images", {"x/train.txt": "0.jpg 0\n1.jpg 1", "x/val.txt": "2.jpg 1"}, ("0 1", 2, 1, 0)),

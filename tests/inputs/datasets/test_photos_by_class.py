@@ -104,3 +104,9 @@ def test_result_files_that_are_unclear(lay_out, row, path, message):
     lay_out("images", **{"r.csv": f"path,verdict,label\n{row}"})
     with pytest.raises(FoborError, match=message):
         counts(path)
+
+
+def test_verdicts_are_not_classes_when_the_labels_were_deleted(lay_out):
+    lay_out("in", **{"r.csv": "path,verdict,score\nin/0.jpg,known,1\nin/1.jpg,unknown,0"})
+    with pytest.raises(FoborError, match="is known, but has no label"):
+        counts("data/r.csv")
