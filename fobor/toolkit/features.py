@@ -1,53 +1,41 @@
 """The training photos' features, as the losses need them. They wait in the feature store, so memory holds a batch."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import groupby
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fobor.bundle.storage import digest
-from fobor.errors import FoborError
-from fobor.inputs.photos.jobs import random_crop
-from fobor.inputs.photos.pool import DecodePool
-from fobor.inputs.photos.preprocessing import Preprocessing
-from fobor.inputs.photos.worker import Failure
 from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import Encoder, EncoderSpec
+from fobor.network.precision import fast_dtype, in_dtype, narrowed
 from fobor.network.transformer import unit
 from fobor.runtime.engines.base import Outputs, joined
-from fobor.runtime.feature_store import FeatureStore, View
+from fobor.runtime.feature_store import FeatureStore
+from fobor.system.files import digest
 from fobor.system.progress import log
 from fobor.system.streams import batched
-from fobor.teaching.encode import ROWS_AT_ONCE
-from fobor.toolkit.arithmetic import fast_dtype, in_dtype, narrowed
-from fobor.toolkit.model import Shot, read_copy
 from fobor.toolkit.settings import Settings
 
 OUTPUTS = ("pooled", "patches", "layers", "relevance")
+# The name of the view that serving would see. Any other name is the seed of a random crop.
 PLAIN = "0"
 
 
 class ViewEncoder:
-    """The frozen encoder, in the device's fastest arithmetic."""
+    """The frozen image encoder, in the device's fastest arithmetic."""
 
     def __init__(self, spec: EncoderSpec, weights: dict[str, Tensor], device: torch.device) -> None:
-        self.encoder = Encoder(
-            replace(spec, outputs=OUTPUTS if "patches" in spec.outputs else spec.outputs), weights
-        ).to(device)
-        self.device, self.dtype = device, fast_dtype(device)
+        spec = replace(spec, outputs=OUTPUTS) if "patches" in spec.outputs else spec
+        self.encoder, self.device, self.dtype = Encoder(spec, weights).to(device), device, fast_dtype(device)
         if self.dtype and spec.family in MERGING_FAMILIES:
             self.encoder = narrowed(self.encoder, self.dtype)
-        self.batch = 64 if device.type == "cuda" else 8
-        self.id = digest(self.encoder.spec, device.type, str(self.dtype))
+        self.id = digest(spec, device.type, str(self.dtype))
 
     def map(self, pixels: Iterable[np.ndarray]) -> Iterator[Outputs]:
-        """The outputs of each batch."""
-        return map(self._encode, batched(pixels, self.batch))
+        """The encoder's outputs, a batch at a time."""
+        return map(self._encode, batched(pixels, 64 if self.device.type == "cuda" else 8))
 
     @torch.no_grad()
     def _encode(self, pixels: Sequence[np.ndarray]) -> Outputs:
@@ -66,58 +54,34 @@ class ViewEncoder:
         return self.for_losses(joined(self.map(pixels)))
 
 
+@dataclass(frozen=True)
 class FeatureFeed:
-    """Gives the trainer one view of each photo that it asks for: a stored one, or with `views` = 0 a fresh one."""
+    """Gives the trainer one view of each photo that it asks for. The photos are numbered by their place in `keys`."""
 
-    def __init__(
-        self,
-        encode: ViewEncoder,
-        weights_id: str,
-        preprocessing: Preprocessing,
-        folder: Path,
-        originals: dict[Shot, str],
-        pool: DecodePool,
-        settings: Settings,
-        seed: int,
-    ) -> None:
-        """`originals` are the training shots, each with the file that it came from."""
-        self.encode, self.preprocessing, self.folder, self.pool = encode, preprocessing, folder, pool
-        self.shots, self.settings, self.seed = list(originals), settings, seed
-        self._sources = {shot.key: (shot, path) for shot, path in originals.items()}
-        self.store = FeatureStore(
-            digest(weights_id, encode.id, preprocessing), lambda views: encode.map(self._pixels(views))
-        )
-        crops = [f"crop {settings.crop} {seed} {view}" for view in range(settings.views)]
-        self.views = [PLAIN] if settings.crop == 1 else crops
+    encoder: ViewEncoder
+    store: FeatureStore
+    keys: Sequence[str]
+    settings: Settings
+    seed: int
 
-    def fill(self) -> None:
-        """Encode the views that the store lacks. The plain ones are always needed, to find near copies by."""
-        views = [(shot.key, view) for view in dict.fromkeys([PLAIN, *self.views]) for shot in self.shots]
+    @property
+    def views(self) -> list[str]:
+        """The views that are cached and used in turn. With none, each epoch gets fresh crops."""
+        crop = self.settings.crop
+        return [PLAIN] if crop == 1 else [f"crop {crop} {self.seed} {view}" for view in range(self.settings.views)]
+
+    def fill(self) -> Outputs:
+        """Encode the views that the cache lacks. Returns the plain views' unit `features` [N, D] and their `layers`."""
+        views = [(key, view) for view in dict.fromkeys([PLAIN, *self.views]) for key in self.keys]
         if (new := self.store.fill(views)) < len(views):
             log.info("Reused %d encoded views; %d were new.", len(views) - new, new)
-
-    def __call__(self, photos: list[int], epoch: int) -> dict[str, Tensor]:
-        if not self.views:
-            return self.encode(self._pixels([(self.shots[photo].key, f"{self.seed} {epoch}") for photo in photos]))
-        views = [(self.shots[photo].key, self.views[(photo + epoch) % len(self.views)]) for photo in photos]
-        return self.encode.for_losses(self.store(views))
-
-    def plain_features(self) -> Outputs:
-        """Each photo's unit `features` [N, D], and its `layers`."""
-        stored = map(self.store, batched(((shot.key, PLAIN) for shot in self.shots), ROWS_AT_ONCE))
         return joined(
-            {"features": self.encode.for_losses(outputs)["features"].cpu().numpy(), "layers": outputs["layers"]}
-            for outputs in stored
+            {"features": self.encoder.for_losses(outputs)["features"].cpu().numpy(), "layers": outputs["layers"]}
+            for outputs in self.store.batches(views[: len(self.keys)])
         )
 
-    def _pixels(self, views: Sequence[View]) -> Iterator[np.ndarray]:
-        for view, members in groupby(views, lambda view: view[1]):
-            shots, paths = zip(*(self._sources[key] for key, _ in members), strict=True)
-            if view == PLAIN:
-                yield from (read_copy(self.folder, shot, self.preprocessing.margin) for shot in shots)
-                continue
-            crops = self.pool.map(partial(random_crop, self.preprocessing, self.settings.crop, view), paths)
-            for path, crop in zip(paths, crops, strict=True):
-                if isinstance(crop, Failure):
-                    raise FoborError(f"{path} can no longer be read ({crop.cause}). Run the command again to go on.")
-                yield crop
+    def __call__(self, photos: list[int], epoch: int) -> dict[str, Tensor]:
+        store = self.store if self.views else replace(self.store, id=None)
+        names = self.views or [f"{self.seed} {epoch}"]
+        views = [(self.keys[photo], names[(photo + epoch) % len(names)]) for photo in photos]
+        return self.encoder.for_losses(store(views))

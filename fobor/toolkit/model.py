@@ -9,9 +9,10 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fobor.bundle.storage import PathLike, Store, digest
+from fobor.bundle.storage import Store
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.encoder import EncoderSpec
+from fobor.system.files import PathLike, digest
 
 BACKBONE_WEIGHTS = "backbone.safetensors"
 TEXTS = "model.safetensors"
@@ -19,9 +20,9 @@ TEXTS = "model.safetensors"
 
 @dataclass(frozen=True)
 class Shot:
-    """A photo, kept as photos/<key>.png. A `val` photo only sets the threshold, and an `unknown` one is not known.
+    """A photo, kept as photos/<key>.png. A `val` photo only sets the threshold. An `unknown` one is of no class.
 
-    The prompts numbered `fold`, modulo their count, have not seen it. With -1 all have, unless it is one of those two.
+    One set of prompts is tuned without each fold of the training photos. A `fold` of -1 means that all have seen it.
     """
 
     key: str
@@ -30,6 +31,10 @@ class Shot:
     val: bool = False
     fold: int = -1
     unknown: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return not (self.val or self.unknown)
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,9 @@ class ModelManifest:
 MODELS = Store("model", ModelManifest)
 
 
-def read_copy(folder: Path, shot: Shot, trim: int) -> np.ndarray:
+def read_copy(folder: Path, key: str, trim: int) -> np.ndarray:
     """A shot's pixels, less `trim` on every side."""
-    with Image.open(folder / "photos" / f"{shot.key}.png", formats=["PNG"]) as image:
+    with Image.open(folder / "photos" / f"{key}.png", formats=["PNG"]) as image:
         return np.asarray(image.crop((trim, trim, image.width - trim, image.height - trim)))
 
 
@@ -91,4 +96,4 @@ class Model:
 
     def pixels(self, shot: Shot, margin: int) -> np.ndarray:
         """What serving would make of the photo, with this margin."""
-        return read_copy(self.folder, shot, self.manifest.preprocessing.margin - margin)
+        return read_copy(self.folder, shot.key, self.manifest.preprocessing.margin - margin)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fobor.errors import check
-from fobor.toolkit.arithmetic import fast_dtype, in_dtype, narrowed
+from fobor.network.precision import fast_dtype, in_dtype, narrowed
 from fobor.toolkit.methods import TEMPLATE_WORDS
 from fobor.toolkit.padded_text import PaddedTextEncoder
 from fobor.toolkit.pretrained import Pretrained

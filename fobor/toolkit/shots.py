@@ -1,7 +1,10 @@
-"""The training photos themselves: read once, freed of exact copies, and dealt into folds."""
+"""The shots, as few-shot learning calls its training photos: reading them once, and dealing them into folds."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +17,19 @@ from fobor.head.spaces import space_input
 from fobor.inputs.datasets.dataset import Dataset, Listed, no_photo
 from fobor.inputs.photos.decode import extent
 from fobor.inputs.photos.depth import Extent, settle
-from fobor.inputs.photos.jobs import reduced_copy
+from fobor.inputs.photos.jobs import random_crop, reduced_copy
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.inputs.photos.worker import Failure
+from fobor.runtime.feature_store import View
 from fobor.system.progress import log, progress
-from fobor.toolkit.model import Shot
+from fobor.system.wording import counted
+from fobor.toolkit.features import PLAIN
+from fobor.toolkit.model import Shot, read_copy
 
 
 def with_levels(preprocessing: Preprocessing, dataset: Dataset, pool: DecodePool) -> Preprocessing:
-    """With black and white settled for photos of more than 8 bits."""
+    """Choose the values that count as black and white, if some photos have more than 8 bits."""
     found = zip(dataset.photos, pool.map(extent, (photo.path for photo in dataset.photos)), strict=True)
     extents = {photo.path: each for photo, each in found if isinstance(each, Extent)}
     levels = settle(list(extents.values()))
@@ -31,45 +37,73 @@ def with_levels(preprocessing: Preprocessing, dataset: Dataset, pool: DecodePool
         log.info("In photos of more than 8 bits, %g is black and %g is white.", *levels)
         dark = [path for path, each in extents.items() if not each.evident and 0 < each.high < levels[1] / 16]
         if dark:
-            log.warning(
-                "%d photos, such as %s, are nearly black in that range. Is one camera's depth lower?",
-                len(dark),
-                dark[0],
-            )
+            log.warning("%s is nearly black in that range (%d are). Is one camera's depth lower?", dark[0], len(dark))
     return replace(preprocessing, levels=levels)
 
 
-def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, folder: Path) -> dict[Shot, str]:
-    """Write a reduced copy of each readable photo under `folder`. Returns the shots, each with its original file."""
+@dataclass(frozen=True)
+class Photos:
+    """The shots, whose reduced copies are under `folder`. `paths` has each one's original file, by its key."""
+
+    shots: list[Shot]
+    paths: dict[str, str]
+    folder: Path
+    preprocessing: Preprocessing
+    pool: DecodePool
+
+    def pixels(self, views: Sequence[View], smallest_crop: float) -> Iterator[np.ndarray]:
+        """A plain view comes from the reduced copy, and a crop from the original."""
+        for view, members in groupby(views, itemgetter(1)):
+            keys = [key for key, _ in members]
+            if view == PLAIN:
+                yield from (read_copy(self.folder, key, self.preprocessing.margin) for key in keys)
+                continue
+            paths, crop = (
+                [self.paths[key] for key in keys],
+                partial(random_crop, self.preprocessing, smallest_crop, view),
+            )
+            for path, pixels in zip(paths, self.pool.map(crop, paths), strict=True):
+                if isinstance(pixels, Failure):
+                    raise FoborError(f"{path} can no longer be read ({pixels.cause}). Run the command again to go on.")
+                yield pixels
+
+
+def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, folder: Path) -> Photos:
+    """Write a reduced copy of each photo under `folder`, leaving out only unreadable files and exact copies."""
     (folder / "photos").mkdir()
-    first: dict[str, Listed] = {}
-    listed, failures = dataset.photos + dataset.unknown, {}
+    kept: dict[str, Listed] = {}
+    listed, unknown, failures = dataset.photos + dataset.unknown, set(dataset.unknown), {}
     copies = pool.map(partial(reduced_copy, preprocessing), (photo.path for photo in listed))
     for photo, copy in zip(listed, progress(copies, "Reading", "photos", len(listed)), strict=True):
         if isinstance(copy, Failure):
             log.warning("Left out %s: %s", photo.path, copy.cause)
-            failures[photo.label] = f"{photo.name}: {copy.cause}"
-        elif (twin := first.setdefault(copy.key, photo)) is photo:
+            failures[photo] = f"{photo.name}: {copy.cause}"
+        elif (twin := kept.setdefault(copy.key, photo)) is photo:
             (folder / "photos" / f"{copy.key}.png").write_bytes(copy.png)
-        elif twin.label != photo.label:
+        elif (twin.label, twin in unknown) != (photo.label, photo in unknown):
             raise FoborError(f"{twin.path} and {photo.path} are the same photo, in two classes. Remove one.")
         else:
             # A copy's name is the original's with something added, as in "000 (copy).jpg" or "Copy of 000.jpg".
-            original, extra = sorted((twin, photo), key=lambda each: (each.val, len(each.name)))
-            first[copy.key] = original
-            log.warning("Left out %s: it is the same photo as %s.", extra.path, original.path)
+            kept[copy.key], extra = sorted((twin, photo), key=lambda each: (each.val, len(each.name)))
+            log.warning("Left out %s: it is the same photo as %s.", extra.path, kept[copy.key].path)
 
-    unknown = set(dataset.unknown)
-    trained = {photo.label for photo in first.values() if not photo.val and photo not in unknown}
-    for label in (set(failures) & {photo.label for photo in dataset.photos}) - trained:
-        raise no_photo(dataset.root / dataset.classes[label] if label >= 0 else dataset.root, failures[label])
-
-    def shot(key: str, photo: Listed) -> Shot:
+    shots = []
+    for key, photo in sorted(kept.items()):  # by their pixels, so that nothing learned depends on the files' names
         name = photo.name.encode(errors="backslashreplace").decode()
-        return Shot(key, name, photo.label, photo.val and photo not in unknown, unknown=photo in unknown)
-
-    # In the order of their pixels' keys, so that nothing that is learned depends on the files' names.
-    return {shot(key, photo): photo.path for key, photo in sorted(first.items())}
+        shots.append(Shot(key, name, photo.label, photo.val and photo not in unknown, unknown=photo in unknown))
+    trained = {shot.label for shot in shots if shot.trains}
+    for photo, cause in failures.items():
+        if photo not in unknown and photo.label not in trained:
+            raise no_photo(dataset.root / dataset.classes[photo.label] if photo.label >= 0 else dataset.root, cause)
+    counts = {
+        "for training": sum(shot.trains for shot in shots),
+        "for the threshold": sum(shot.val for shot in shots),
+        "of unknowns": sum(shot.unknown for shot in shots),
+        "left out as unreadable": len(failures),
+        "left out as exact copies": len(listed) - len(shots) - len(failures),
+    }
+    log.info("%s: %s.", counted(len(listed), "photo"), ", ".join(f"{n:,} {use}" for use, n in counts.items() if n))
+    return Photos(shots, {key: photo.path for key, photo in kept.items()}, folder, preprocessing, pool)
 
 
 def with_folds(shots: list[Shot], layers: np.ndarray, count: int) -> list[Shot]:

@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fobor.bundle.storage import PathLike, digest, file_digest
-from fobor.errors import check, choose
+from fobor.errors import check
 from fobor.inputs.datasets import dataset as datasets
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.walk import read_lines
 from fobor.network.weights import save_weights
 from fobor.runtime.engines import parse_device
-from fobor.runtime.feature_store import SECTION
-from fobor.system import cache
+from fobor.runtime.feature_store import FeatureStore
+from fobor.system.files import PathLike, digest, file_digest
 from fobor.system.machine import limit_torch
 from fobor.system.progress import log
-from fobor.teaching.photos import with_margin
+from fobor.system.wording import counted
 from fobor.toolkit.advice import advise
 from fobor.toolkit.features import FeatureFeed, ViewEncoder
 from fobor.toolkit.methods import METHODS, Method
@@ -30,7 +29,7 @@ from fobor.toolkit.pretrained_clip import load_clip
 from fobor.toolkit.pretrained_timm import load_classifier, load_encoder
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
-from fobor.toolkit.shots import collect, with_folds, with_levels
+from fobor.toolkit.shots import Photos, collect, with_folds, with_levels
 from fobor.toolkit.tuning import Feed, Texts, Tuner
 from fobor.toolkit.weight_files import read_prompts
 
@@ -41,67 +40,41 @@ LARGEST_OWN_SIZE, USUAL_SIZE = 384, 224
 def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     """Tune prompts on the class folders in `data`, and write a model. The keywords are `TrainOptions`' fields."""
     options = TrainOptions(**keywords)
-    method, device = choose(METHODS, options.method, "method"), _device(options.device)
+    method, device, changes = METHODS[options.method], _device(options.device), options.changes()
     is_classifier = options.method == "classifier"
-    changes = options.changes()
-    settings_for(method, options.recipe, 2, 2, changes)  # refuses impossible values before any work
     MODELS.check_replaceable(Path(output))
     limit_torch()
     read = datasets.read_unlabelled if is_classifier else datasets.read_classes
     dataset = read(data, options.val, options.shots, options.seed)
     words = () if is_classifier else datasets.read_words(dataset.classes, options.class_names)
-    imported = read_prompts(options.prompts) if options.prompts else None
+    if imported := read_prompts(options.prompts) if options.prompts else None:
+        changes |= {"context": imported[0].shape[-2], "per_class": imported[0].ndim == 3}
     pretrained = _pretrained(options)
     classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
     # One class is often a part to inspect, whose ends a crop would cut off.
     frame = options.frame or ("whole" if len(dataset.classes) == 1 else pretrained.preprocessing.frame)
-    preprocessing = with_margin(replace(pretrained.preprocessing, frame=frame, region=options.region))
+    preprocessing = replace(pretrained.preprocessing, frame=frame, region=options.region).with_margin()
 
     with MODELS.staging(Path(output)) as folder, DecodePool() as pool:
-        preprocessing = with_levels(preprocessing, dataset, pool)
-        originals = collect(dataset, preprocessing, pool, folder)
-        training = [shot for shot in originals if not (shot.val or shot.unknown)]
-        log.info(
-            "%d classes, %d photos; %s with %s, on %s.",
-            len(classes),
-            len(training),
-            options.method,
-            pretrained.name,
-            device,
-        )
-        if imported:
-            changes |= {"context": imported[0].shape[-2], "per_class": imported[0].ndim == 3}
-        settings = settings_for(method, options.recipe, len(classes), len(training), changes)
+        photos = collect(dataset, with_levels(preprocessing, dataset, pool), pool, folder)
+        shots = [shot for shot in photos.shots if shot.trains]
+        log.info(f"{counted(len(classes), 'class', 'classes')}; {options.method} with {pretrained.name}, on {device}.")
+        settings = settings_for(method, options.recipe, len(classes), len(shots), changes)
         save_weights(pretrained.weights, folder / BACKBONE_WEIGHTS)
         texts: dict[str, Tensor] = {}
         if pretrained.text:
             prompts = Prompts(pretrained, words, settings, device)
             texts = fixed_texts(prompts, method, options.seed, imported)
             if method.class_loss and len(classes) > 1 and not imported:
-                feed = FeatureFeed(
-                    ViewEncoder(pretrained.spec, pretrained.weights, device),
-                    file_digest(folder / BACKBONE_WEIGHTS),
-                    preprocessing,
-                    folder,
-                    {shot: originals[shot] for shot in training},
-                    pool,
-                    settings,
-                    options.seed,
-                )
-                feed.fill()
-                plain = feed.plain_features()
-                for line in advise(plain["features"], training, classes):
+                fixed = Texts(texts["frozen"], texts.get("background"), pretrained.logit_scale)
+                tuner = Tuner(prompts, fixed, method, settings, options.seed)
+                feed = _feed(pretrained, photos, tuner)
+                plain = feed.fill()
+                for line in advise(plain["features"], shots, classes):
                     log.warning("%s", line)
-                training = with_folds(training, plain["layers"], settings.folds)
-                job = digest(feed.store.id, training, words, options.method, settings, options.seed)
-                tuner = Tuner(
-                    prompts,
-                    Texts(texts["frozen"], texts.get("background"), pretrained.logit_scale),
-                    method,
-                    settings,
-                    options.seed,
-                )
-                texts |= tuned_texts(tuner, feed, training, cache.section(SECTION) / f"{job}.checkpoint")
+                shots = with_folds(shots, plain["layers"], settings.folds)
+                job = digest(feed.store.id, shots, words, options.method, settings, options.seed)
+                texts |= tuned_texts(tuner, feed, shots, job)
         save_weights(texts, folder / TEXTS)
         manifest = ModelManifest(
             classes,
@@ -110,13 +83,20 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
             options.method,
             options.seed,
             asdict(settings),
-            preprocessing,
+            photos.preprocessing,
             pretrained.spec,
             pretrained.logit_scale,
-            (*training, *(shot for shot in originals if shot.val or shot.unknown)),
+            (*shots, *(shot for shot in photos.shots if not shot.trains)),
         )
         MODELS.seal(folder, manifest)
     return Model.open(output)
+
+
+def _feed(pretrained: Pretrained, photos: Photos, tuner: Tuner) -> FeatureFeed:
+    encoder = ViewEncoder(pretrained.spec, pretrained.weights, tuner.prompts.device)
+    name = digest(file_digest(photos.folder / BACKBONE_WEIGHTS), encoder.id, photos.preprocessing)
+    store = FeatureStore(name, lambda views: encoder.map(photos.pixels(views, tuner.settings.crop)))
+    return FeatureFeed(encoder, store, [shot.key for shot in photos.shots if shot.trains], tuner.settings, tuner.seed)
 
 
 def _pretrained(options: TrainOptions) -> Pretrained:
@@ -148,12 +128,12 @@ def fixed_texts(
     return texts
 
 
-def tuned_texts(tuner: Tuner, feed: Feed, shots: list[Shot], checkpoint: Path | None = None) -> dict[str, Tensor]:
-    """The prompts tuned on all the shots, and on all but each fold."""
+def tuned_texts(tuner: Tuner, feed: Feed, shots: list[Shot], job: str = "") -> dict[str, Tensor]:
+    """The text features of prompts tuned on all the shots, and of those tuned without each fold."""
     labels, folds = np.array([(shot.label, shot.fold) for shot in shots]).T
     count = tuner.settings.folds if (folds >= 0).any() else 0
     members = np.stack([np.ones(len(shots), bool), *((folds < 0) | (folds % count != fold) for fold in range(count))])
-    contexts = tuner.tune(feed, labels, members, checkpoint)
+    contexts = tuner.tune(feed, labels, members, job)
     text, *fold_texts = map(tuner.features, contexts)
     return {"context": contexts[0], "text": text} | ({"fold_text": torch.stack(fold_texts)} if fold_texts else {})
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, islice
@@ -10,11 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from fobor.bundle.storage import replacing
-from fobor.errors import check
+from fobor.errors import FoborError, check
+from fobor.runtime.feature_store import SECTION
+from fobor.system import cache
+from fobor.system.files import replacing
 from fobor.system.progress import log, progress
 from fobor.toolkit.losses import Batch
 from fobor.toolkit.methods import Method
@@ -65,16 +69,16 @@ class Tuner:
         """From a context to all the classes' features."""
         return self.prompts.tunable(self.start)
 
-    def tune(self, feed: Feed, labels: np.ndarray, members: np.ndarray, checkpoint: Path | None = None) -> Tensor:
+    def tune(self, feed: Feed, labels: np.ndarray, members: np.ndarray, job: str = "") -> Tensor:
         """One context for each row of `members` [sets, photos], tuned on the photos that the row marks.
 
-        All sets see one stream of batches, so a photo is encoded once for them all. With `checkpoint`, an interrupted
-        run goes on from its last saved step, to the same result.
+        All sets see one stream of batches, so a photo is encoded once for them all. If `job` names all that the result
+        depends on, progress is saved in the cache, and an interrupted run resumes to the same result.
         """
         settings, device = self.settings, self.prompts.device
         contexts = self.start.repeat(len(members), 1, 1).requires_grad_()
         optimiser = self._optimiser(contexts)
-        first = _restore(checkpoint, contexts, optimiser) if checkpoint and checkpoint.exists() else 0
+        first = _restore(job, contexts, optimiser) if job else 0
         steps, saved = settings.step_count(len(labels)), time.monotonic()
         batches = islice(enumerate(self._batches(labels)), first, steps)
         for step, (epoch, chosen) in progress(batches, "Tuning prompts", "steps", steps - first):
@@ -92,11 +96,11 @@ class Tuner:
                     )
                     self.method.loss(batch, settings).backward()
             optimiser.step()
-            if checkpoint and time.monotonic() - saved > CHECKPOINT_SECONDS:
-                _save(checkpoint, step + 1, contexts, optimiser)
+            if job and time.monotonic() - saved > CHECKPOINT_SECONDS:
+                _save(job, step + 1, contexts, optimiser)
                 saved = time.monotonic()
-        if checkpoint:
-            checkpoint.unlink(missing_ok=True)
+        with suppress(FoborError, OSError):
+            _checkpoint(job).unlink()
         check(bool(contexts.isfinite().all()), "the prompts diverged. Lower the rate, as with --set rate=0.001.")
         return contexts.detach()
 
@@ -141,13 +145,22 @@ class Tuner:
                 yield epoch, chosen
 
 
-def _save(path: Path, step: int, contexts: Tensor, optimiser: torch.optim.Optimizer) -> None:
-    with replacing(path) as file:
+def _checkpoint(job: str) -> Path:
+    return cache.section(SECTION) / f"{job}.checkpoint"
+
+
+def _save(job: str, step: int, contexts: Tensor, optimiser: torch.optim.Optimizer) -> None:
+    """Training goes on without a checkpoint if the cache can't be written."""
+    with suppress(FoborError, OSError), replacing(_checkpoint(job)) as file:
         file.write(save({"next": torch.tensor(step), "contexts": contexts.detach(), **optimiser.state[contexts]}))
 
 
-def _restore(path: Path, contexts: Tensor, optimiser: torch.optim.Optimizer) -> int:
-    state = load_file(path)
+def _restore(job: str, contexts: Tensor, optimiser: torch.optim.Optimizer) -> int:
+    """The step to go on from, which is 0 if there is no checkpoint that can be read."""
+    try:
+        state = load_file(_checkpoint(job))
+    except FoborError, OSError, SafetensorError:
+        return 0
     step = int(state.pop("next"))
     contexts.data.copy_(state.pop("contexts"))
     optimiser.load_state_dict({**optimiser.state_dict(), "state": {0: state}})

@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -83,11 +83,13 @@ def load_state(model: torch.nn.Module, state: dict[str, Tensor]) -> None:
 def read_prompts(path: PathLike) -> tuple[Tensor, Tensor | None]:
     """A research program's context, [vectors, width] or one of those a class, and Mambo's background context if any."""
     try:
-        state = WeightFile(path).state(CONTEXT_KEYS)
-        context, background = next(state[key] for key in CONTEXT_KEYS if key in state), state.get(BACKGROUND_KEY)
-        check(context.ndim in (2, 3), f"its context is {list(context.shape)}")
+        tensors = ChainMap(*_states(WeightFile(path).content))
     except Exception as error:  # a damaged pickle can raise anything
-        raise FoborError(f"{path} does not load as a checkpoint of prompts ({error}).") from None
+        raise FoborError(f"{path} does not load as a checkpoint ({error}).") from None
+    state = {re.sub(r"^((module|model|_orig_mod)\.)+", "", key): tensor for key, tensor in tensors.items()}
+    context, background = next((state[key] for key in CONTEXT_KEYS if key in state), None), state.get(BACKGROUND_KEY)
+    if context is None or context.ndim not in (2, 3):
+        raise FoborError(f"{path} holds no prompts: it has none of {', '.join(CONTEXT_KEYS)}.")
     return context.float(), None if background is None else background.float().flatten(0, -2)
 
 

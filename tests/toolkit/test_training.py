@@ -115,6 +115,29 @@ def test_copies_and_bursts_never_straddle_the_prompts_folds(train, tmp_path, cap
     assert "broken.jpg" in caplog.text
 
 
+def test_a_second_look_is_kept_and_the_counts_add_up(train, tmp_path, caplog):
+    data = write_classes(tmp_path / "data")
+    for number in (20, 21):
+        Image.fromarray(np.asarray(photo(0, number))[..., ::-1]).save(data / "bolts" / f"other-colour{number}.png")
+    write_photos(data / "unknown", 9, range(4))
+    write_classes(tmp_path / "val", numbers=(0, 30))  # the first of each class is a copy
+    (data / "nuts" / "broken.jpg").write_bytes(b"\xff\xd8")
+    caplog.set_level("INFO", "fobor")
+    shots = train(data, val=tmp_path / "val", epochs=1).manifest.shots
+    assert [sum(getattr(shot, use) for shot in shots) for use in ("trains", "val", "unknown")] == [26, 3, 4]
+    assert (
+        "37 photos: 26 for training, 3 for the threshold, 4 of unknowns, 1 left out as unreadable, "
+        "3 left out as exact copies."
+    ) in caplog.messages
+
+
+def test_it_trains_where_the_cache_can_not_be_written(train, model, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FOBOR_CACHE", str(tmp_path / "file"))
+    monkeypatch.setattr(tuning, "CHECKPOINT_SECONDS", 0)
+    torch.testing.assert_close(train().texts(), Model.open(model).texts())
+
+
 def test_a_folds_prompts_owe_nothing_to_its_photos(model, tiny_clip):
     """Whatever the held-out photos' features are, the prompts that score them stay the same."""
     opened, feeds = Model.open(model), []

@@ -45,10 +45,7 @@ class PlainVit(PatchTransformer):
 
 
 class TimmFeatures(Backbone):
-    """Any other timm model. `layers` is the mean over positions at two depths, padded to one width.
-
-    A model that has no `forward_intermediates` gives its pooled feature in their place.
-    """
+    """Any other timm model. `layers` is the mean over positions at two depths, padded to one width."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         super().__init__()
@@ -56,9 +53,6 @@ class TimmFeatures(Backbone):
 
     def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
         model = self.model
-        if not hasattr(model, "forward_intermediates"):
-            pooled = model(images).flatten(1)
-            return {"pooled": pooled, "layers": pooled[:, None]}
         stages = len(model.feature_info)
         taps = sorted(set(tapped_blocks(stages) if stages > 6 else (max(0, stages - 3), max(0, stages - 2))))
         x, planes = model.forward_intermediates(images, indices=taps, output_fmt="NCHW")
