@@ -14,6 +14,9 @@ from fobor.serving.rows import FRAME_COLUMNS, WHERE_COLUMNS, Row, frame_of
 from fobor.serving.scoring import Batch, Outcome
 from fobor.serving.stamps import Stamp, checksum, is_corrected, still_holds
 
+# A watch forgets the files that have gone once it knows this many more than twice those that were there last time.
+PRUNE_FILES = 1000
+
 
 class _Entry(NamedTuple):
     """What the rows last said of a file. For a video, `frames` has a bit for each frame with a row."""
@@ -30,7 +33,7 @@ class Ledger:
     """The files and frames that have rows. Cameras' frames never come again, so they are not kept."""
 
     def __init__(self, watching: bool) -> None:
-        self._watching, self._entries, self._prune_at = watching, dict[str, _Entry](), 1000
+        self._watching, self._entries, self._prune_at = watching, dict[str, _Entry](), PRUNE_FILES
         self._redone: dict[tuple[str, int], Row] = {}
         self._real_folder = lru_cache(maxsize=1024)(os.path.realpath)
 
@@ -72,7 +75,7 @@ class Ledger:
                 self.add(row)
             if len(self._entries) > self._prune_at:  # so that memory follows what the folder holds now
                 self._entries = {key: entry for key, entry in self._entries.items() if os.path.lexists(key)}
-                self._prune_at = 1000 + 2 * len(self._entries)
+                self._prune_at = PRUNE_FILES + 2 * len(self._entries)
         return batch
 
     def _compare(self, outcome: Outcome) -> Outcome:
