@@ -1,9 +1,12 @@
-"""Drift: signs that the photos are no longer like those that set the threshold, so that its promise may not hold."""
+"""Drift: signs that the photos are no longer like those that set the threshold, so that its promise may not hold.
 
-import math
+Each sign is a share of photos, held against a level that never follows the stream. So an alarm lasts as long as its
+cause does, and a slow change is seen as well as a sudden one.
+"""
+
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,46 +17,86 @@ from fobor.runtime.detector import ScoredBatch
 from fobor.serving.rows import Row, frame_of
 from fobor.system.progress import log
 
-# Of this many photos that pass, this share lie outside their class's usual light. A short run is judged on fewer.
-LIGHT_WINDOW, FEWEST, ODD_LIGHT_SHARE = 60, 20, 0.75
-# Photos that pass rank this low on average among those that set the threshold. It would be a half with no unknowns.
-LOW_RANK, FEWEST_RANKED = 0.2, 50
-# The share rejected among this many photos lies this far, and this many standard errors, above that of earlier ones.
-WINDOW, EARLIER, JUMP, JUMP_ERRORS = 100, 1000, 0.2, 4.0
+# A score is low if no more than this share of the photos that set the threshold, and passed, scored under it.
+LOW = 0.25
+# A stream's first photos show its usual share of unknowns, which may rise by this much.
+RISE = 0.3
+# Where only rows are at hand, this many of their photos are read again for their light.
+MOST_REREAD = 120
 REMEDY = "Known photos may be turned away. Give `fobor teach` a few of each class as they look now."
-# Where only rows are at hand, this many of their photos are read again.
-MOST_REREAD = 2 * LIGHT_WINDOW
+
+
+@dataclass
+class Sign:
+    """It is raised when the share of hits in the latest `window` photos reaches `level`, and lowered `margin` under it.
+
+    With no window, all photos count. A run that ends before the window is full is judged if it has `fewest` photos.
+    """
+
+    message: str
+    window: int | None
+    fewest: int
+    level: float
+    margin: float
+    is_raised: bool = False
+    _hits: int = 0
+    _seen: int = 0
+    _latest: deque[bool] = field(default_factory=deque)
+
+    @property
+    def share(self) -> float:
+        return self._hits / max(1, self._seen)
+
+    @property
+    def is_full(self) -> bool:
+        return self._seen == self.window
+
+    def add(self, is_hit: bool) -> None:
+        if self.is_full:
+            self._hits, self._seen = self._hits - self._latest.popleft(), self._seen - 1
+        self._hits, self._seen = self._hits + is_hit, self._seen + 1
+        if self.window:
+            self._latest.append(is_hit)
+        self.is_raised = self.is_full and self.share >= self.level - self.margin * self.is_raised
+
+    def is_raised_at_end(self) -> bool:
+        return self._seen >= self.fewest and self.share >= self.level
+
+    def __str__(self) -> str:
+        return f"{self._hits} of {self._seen} photos {self.message}"
 
 
 class DriftMonitor:
     """`alarm` says how recent photos have drifted, and is empty while they have not.
 
     A `live` source's photos come in the order of time, so they are judged by a moving window, and an alarm is logged.
-    A folder's order means nothing, so its scores are judged together.
+    A folder's order means nothing, so its photos are judged together.
     """
 
     def __init__(self, live: bool) -> None:
-        self.live, self.alarm, self._first_alarm, self._reread = live, "", "", 0
-        self._bundle: Bundle | None = None
-        self._quiet = WINDOW  # photos since the last alarm, so that one that flickers is logged once
-        self._odd_light: deque[bool] = deque(maxlen=LIGHT_WINDOW)
-        self._ranks: deque[float] = deque(maxlen=WINDOW)
-        self._rank_sum, self._ranked = 0.0, 0
-        self._rejected: deque[bool] = deque(maxlen=WINDOW + EARLIER)
+        self.live, self._reread = live, 0
+        self._start(None)
+
+    def _start(self, bundle: Bundle | None) -> None:
+        """A taught or calibrated bundle starts afresh."""
+        short, long = (60, 100) if self.live else (None, None)
+        self._light = Sign("that passed were in other light than the bundle's own photos", short, 20, 0.75, 0.35)
+        self._low = Sign("that passed score far lower than those that set the threshold", long, 50, 0.7, 0.2)
+        self._unknown = Sign("were called unknown, which is far more than usual", long, 50, 0.9, RISE / 2)
+        self._signs = (self._light, self._low, self._unknown)
+        self._bundle, self.alarm, self._first_alarm, self._knows_usual = bundle, "", "", False
 
     @property
     def rejected(self) -> float:
         """The share of the latest photos that did not pass."""
-        return sum(islice(reversed(self._rejected), WINDOW)) / max(1, min(WINDOW, len(self._rejected)))
+        return self._unknown.share
 
     def observe(self, scored: ScoredBatch) -> None:
-        if scored.outputs:
-            self._observe(
-                scored.bundle, scored.outputs["score"], scored.outputs["probabilities"].argmax(1), scored.lights
-            )
+        if outputs := scored.outputs:
+            self.observe_scores(scored.bundle, outputs["score"], outputs["probabilities"].argmax(1), scored.lights)
 
     def observe_rows(self, rows: Iterable[Row], bundle: Bundle) -> None:
-        """Of photos that were scored elsewhere."""
+        """Observe photos that were scored elsewhere."""
         manifest = bundle.manifest
         labels = {name: label for label, name in enumerate(manifest.classes)}
         scored = [row for row in rows if row["score"] is not None and row["label"] in labels]
@@ -65,61 +108,38 @@ class DriftMonitor:
                 if not isinstance(pixels := attempt(manifest.preprocessing.load, scored[at]["path"]), Failure):
                     lights[at] = light_of(pixels)
         scores = np.array([row["score"] for row in scored])
-        self._observe(bundle, scores, np.array([labels[row["label"]] for row in scored], int), lights)
+        self.observe_scores(bundle, scores, np.array([labels[row["label"]] for row in scored], int), lights)
+
+    def observe_scores(
+        self, bundle: Bundle, scores: np.ndarray, labels: np.ndarray, lights: dict[int, np.ndarray]
+    ) -> None:
+        """`labels` number the photos' best classes, and `lights` has the light of some of them, by position."""
+        if bundle is not self._bundle:
+            self._start(bundle)
+            calibration = bundle.manifest.calibration
+            known = [score for score in calibration.scores if score >= calibration.threshold]
+            self._low_score = np.quantile(known, LOW, method="lower") if len(known) >= 10 else -np.inf
+            self._thresholds = calibration.thresholds(bundle.manifest.classes)
+            self._ranges = np.array(bundle.manifest.light).reshape(-1, 2, 3)
+        for at, passes in enumerate((scores >= self._thresholds[labels]).tolist()):
+            self._unknown.add(not passes)
+            if self._unknown.is_full and not self._knows_usual:
+                self._unknown.level, self._knows_usual = min(self._unknown.level, self._unknown.share + RISE), True
+            if passes:
+                self._low.add(bool(scores[at] < self._low_score))
+            if passes and at in lights and len(self._ranges):
+                least, most = self._ranges[labels[at]]
+                self._light.add(bool(((lights[at] < least) | (lights[at] > most)).any()))
+            self._announce(next((str(sign) for sign in self._signs if sign.is_raised), ""))
+
+    def _announce(self, alarm: str) -> None:
+        if alarm and not self.alarm:
+            log.warning("Drift: %s. %s", alarm, REMEDY)
+        elif self.alarm and not alarm:
+            log.warning("The drift has ended.")
+        self.alarm, self._first_alarm = alarm, self._first_alarm or alarm
 
     def summary(self) -> str:
         """How the run has drifted, if it has at any time."""
-        found = (
-            self._first_alarm
-            or self._light(FEWEST)
-            or (not self.live and self._low_ranks(self._rank_sum, self._ranked))
-        )
+        found = self._first_alarm or next((str(sign) for sign in self._signs if sign.is_raised_at_end()), "")
         return f"Drift: {found}. {REMEDY}" if found else ""
-
-    def _observe(self, bundle: Bundle, scores: np.ndarray, labels: np.ndarray, lights: dict[int, np.ndarray]) -> None:
-        if bundle is not self._bundle:
-            self._follow(bundle)
-        passes = scores >= self._thresholds[labels]
-        ranks = np.searchsorted(self._known, scores[passes]) / max(1, len(self._known))
-        self._rejected.extend((~passes).tolist())
-        self._ranks.extend(ranks.tolist())
-        self._rank_sum, self._ranked = self._rank_sum + ranks.sum(), self._ranked + len(ranks)
-        for row, light in lights.items() if len(self._ranges) else ():
-            if passes[row]:
-                low, high = self._ranges[labels[row]]
-                self._odd_light.append(bool(((light < low) | (light > high)).any()))
-        alarm = self._light(LIGHT_WINDOW)
-        if self.live and len(self._rejected) >= WINDOW:
-            alarm = alarm or self._low_ranks(sum(self._ranks), len(self._ranks)) or self._jump()
-        if alarm and self.live and self._quiet >= WINDOW:
-            log.warning("Drift: %s. %s", alarm, REMEDY)
-        self._quiet = 0 if alarm else self._quiet + len(scores)
-        self.alarm, self._first_alarm = alarm, self._first_alarm or alarm
-
-    def _follow(self, bundle: Bundle) -> None:
-        """A taught or calibrated bundle starts afresh."""
-        manifest, calibration = bundle.manifest, bundle.manifest.calibration
-        self._bundle, self._thresholds = bundle, calibration.thresholds(manifest.classes)
-        self._known = np.sort([score for score in calibration.scores if score >= calibration.threshold])
-        self._ranges = np.array(manifest.light).reshape(-1, 2, 3)
-        self.alarm, self._first_alarm, self._quiet, self._rank_sum, self._ranked = "", "", WINDOW, 0.0, 0
-        for window in (self._odd_light, self._ranks, self._rejected):
-            window.clear()
-
-    def _light(self, fewest: int) -> str:
-        odd, seen = sum(self._odd_light), len(self._odd_light)
-        is_odd = seen >= fewest and odd >= ODD_LIGHT_SHARE * seen
-        return f"{odd} of {seen} photos that passed were in other light than the bundle's own photos" if is_odd else ""
-
-    def _low_ranks(self, total: float, count: int) -> str:
-        is_low = count >= FEWEST_RANKED and total < LOW_RANK * count and len(self._known) >= FEWEST // 2
-        return "the photos that pass score far lower than those that set the threshold" if is_low else ""
-
-    def _jump(self) -> str:
-        if (earlier := len(self._rejected) - WINDOW) < WINDOW:
-            return ""
-        now = self.rejected
-        before = (sum(self._rejected) - now * WINDOW) / earlier
-        error = math.sqrt((pooled := (now + before) / 2) * (1 - pooled) * (1 / WINDOW + 1 / earlier))
-        has_jumped = now - before > max(JUMP, JUMP_ERRORS * error)
-        return f"the share of photos called unknown has jumped from {before:.0%} to {now:.0%}" if has_jumped else ""
