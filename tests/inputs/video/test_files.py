@@ -38,6 +38,15 @@ def steady(count, rate=25):
     return [(number, number / rate) for number in range(count)]
 
 
+def break_packet(clip, number):
+    """Spoil the packet, and give its frame's time."""
+    with av.open(clip) as container, clip.open("r+b") as file:
+        packet = list(container.demux())[number]
+        file.seek(packet.pos)
+        file.write(b"\xff" * 8)
+        return packet.pts * packet.time_base
+
+
 def check_sampling(path, whole, every):
     """With `every`, the frames are the first of each period, with the very numbers, times and pixels of a full read."""
     firsts = {int((frame.seconds + 1e-3) / every): frame for frame in reversed(whole)}
@@ -82,6 +91,24 @@ def test_no_frame_is_lost_whatever_the_packets_say(tmp_path, name, options, ever
     check_sampling(clip, frames, every)
 
 
+def test_packets_that_are_never_shown_are_no_frames(tmp_path):
+    source = ["-y", "-f", "lavfi", "-i", "testsrc=d=4:s=64x48", "-pix_fmt", "yuv420p", "-passlogfile", tmp_path / "log"]
+    for turn in (1, 2):
+        run("ffmpeg", *source, "-c:v", "libvpx", "-auto-alt-ref", 1, "-pass", turn, clip := tmp_path / "a.webm")
+    with av.open(clip) as container:
+        assert sum(packet.size > 0 for packet in container.demux()) > 100
+    frames, gaps = read(clip)
+    assert (places(frames), gaps) == (steady(100), [])
+    check_sampling(clip, frames, 1)
+
+
+def test_with_a_keyframe_each_period_little_else_is_decoded(tmp_path):
+    """The damage between two keyframes would be reported if the decoder met it."""
+    clip = write_clip(tmp_path / "a.mp4", rate=25, sc_threshold="0")
+    break_packet(clip, 60)
+    assert ([len(part) for part in read(clip)], [len(part) for part in read(clip, 1)]) == ([89, 1], [4, 0])
+
+
 def test_a_rate_that_is_no_whole_number(tmp_path):
     frames, _ = read(clip := write_clip(tmp_path / "a.mkv", rate=Fraction(30000, 1001)))
     assert [frame.seconds for frame in frames] == pytest.approx(np.arange(90) * 1001 / 30000, abs=1e-3)
@@ -117,12 +144,7 @@ def test_sound_that_outlasts_the_picture_is_no_early_end(tmp_path, suffix):
 @pytest.mark.parametrize("broken", [0, 30, 31, 50, 88])
 def test_a_bad_packet_is_reported_and_the_rest_is_read(tmp_path, broken):
     whole, _ = read(clip := write_clip(tmp_path / "a.mp4", rate=25, sc_threshold="0"))
-    with av.open(clip) as container:
-        start, lost = [(packet.pos, packet.pts) for packet in container.demux()][broken]
-        lost = round(lost * container.streams.video[0].time_base * 25)
-    with clip.open("r+b") as file:
-        file.seek(start)
-        file.write(b"\xff" * 8)
+    lost = round(25 * break_packet(clip, broken))
     frames, (gap,) = read(clip)
     assert "is damaged from" in gap.message
     assert gap.seconds == pytest.approx(lost / 25, abs=0.13)  # A frame's packet can be three frames from its place.
