@@ -13,7 +13,7 @@ from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.inputs.photos.worker import Failure
 from fobor.runtime.pixels import DevicePhoto, Pixels
-from fobor.system.machine import Gpu, cause_of, gpu_extra
+from fobor.system.machine import Gpu, cause_of, gpu_advice
 from fobor.system.progress import log
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Loader:
                 verify(photos, self_test.download(photos))
             self.find_gaps, self.decoder = not self_test.is_safe_with_gaps(decoder), decoder
         except ImportError as error:
-            self._stop(f'{error}. Run: pip install ".[{gpu_extra()}]"')
+            self._stop(f"{error}. {gpu_advice()}")
         except Exception as error:  # native libraries raise every kind of error
             self._stop(cause_of(error))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from fobor.errors import FoborError
 
 NO_DRIVER = "no NVIDIA driver with a GPU was found. Install the driver, or use --device cpu"
-# The oldest driver that runs each major version of CUDA.
-DRIVER_FOR_CUDA = {12: 525, 13: 580}
+# The compute capabilities that only Jetsons have: Nano, TX2, Xavier, Orin and Thor.
+JETSONS = ("5.3", "6.2", "7.2", "8.7", "11.0")
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 
@@ -33,6 +33,11 @@ class Gpu:
     capability: str
     memory: int
     cuda: int
+
+    @property
+    def is_before_turing(self) -> bool:
+        """CUDA 13 and TensorRT 11 have dropped the GPUs below compute capability 7.5."""
+        return float(self.capability) < 7.5
 
 
 @cache
@@ -60,17 +65,29 @@ def gpus() -> tuple[Gpu, ...]:
     return tuple(found)
 
 
-def why_driver_lacks(cuda: int) -> str | None:
-    """Why this machine's driver can't run a library built for that major version of CUDA. None if it has no GPU."""
-    if not gpus() or cuda <= (has := gpus()[0].cuda):
-        return None
-    needed = f"NVIDIA driver {DRIVER_FOR_CUDA[cuda]} or later" if cuda in DRIVER_FOR_CUDA else "a newer NVIDIA driver"
-    return f"it is built for CUDA {cuda}, which needs {needed}, and this one runs CUDA {has}. Upgrade the driver"
+def why_cuda_fails(major: int) -> str | None:
+    """Why a library that was built for this major version of CUDA can't use this machine's GPUs."""
+    for gpu in gpus():
+        if major >= 13 and gpu.is_before_turing:
+            return f"it is built for CUDA {major}, which has dropped GPUs of compute capability {gpu.capability}"
+        if major > gpu.cuda:
+            return f"it is built for CUDA {major}, and this NVIDIA driver runs only CUDA {gpu.cuda}"
+    return None
 
 
-def gpu_extra() -> str:
-    """The extra whose packages suit this machine's driver and Python."""
-    return "gpu-cuda12" if why_driver_lacks(13) else "gpu"
+def needs_newer_jetpack() -> bool:
+    """A Jetson before JetPack 7, for which no GPU engine has a build for this Python."""
+    return any(gpu.cuda < 13 and gpu.capability in JETSONS for gpu in gpus())
+
+
+def gpu_advice() -> str:
+    """What to install so that fobor can use this machine's GPUs."""
+    if needs_newer_jetpack():
+        return 'A Jetson needs JetPack 7, and so an Orin or later. Upgrade it, then run: pip install ".[cpu,trt]"'
+    if any(gpu.capability in JETSONS for gpu in gpus()):
+        return 'On a Jetson, TensorRT runs the GPU. Run: pip install ".[cpu,trt]"'
+    extra = "gpu-cuda12" if why_cuda_fails(13) else "gpu"
+    return f'Run: pip uninstall onnxruntime onnxruntime-gpu, then pip install ".[{extra}]"'
 
 
 @cache

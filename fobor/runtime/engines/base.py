@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -24,11 +25,16 @@ from fobor.runtime.pixels import Pixels
 from fobor.system.machine import Gpu, OutOfMemoryError, usable_cores
 from fobor.system.progress import log
 
+if TYPE_CHECKING:
+    from fobor.runtime.gpu.cuda import Gatherer
+
 Outputs = dict[str, np.ndarray]
 
 # Counted in views, so TTA takes a quarter as many photos.
 CPU_BATCH, GPU_BATCH = 4, 256
 SMALL_SIDE = 180
+# While one batch is computed on a GPU, the next is copied there.
+GPU_WORKERS = 2
 # The default batch leaves each input pixel this much of a GPU's memory, which is 51 MB for a view of 224 pixels.
 GPU_BYTES_A_PIXEL = 1024
 
@@ -122,12 +128,12 @@ class Engine(ABC):
     name: ClassVar[str]
     devices: ClassVar[tuple[str, ...]]
     version: str
-    workers = 1
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         self.graph, self.gpu = graph, gpu
         self.batch_size = options.batch_size or (graph.gpu_batch(gpu) if gpu else graph.cpu_batch)
         self.threads = options.threads or usable_cores()
+        self.workers = GPU_WORKERS if gpu else 1
 
     @classmethod
     @abstractmethod
@@ -162,13 +168,24 @@ class Engine(ABC):
                 parts.append(self.execute(batch))
                 done += len(batch)
             except OutOfMemoryError:
-                if len(batch) == 1:
-                    raise OutOfMemoryError(
-                        f"{self.device} has too little free memory for one photo. Free some, or use --device cpu."
-                    ) from None
-                self.batch_size = min(self.batch_size, len(batch) // 2)
-                log.warning("%s ran out of memory; the batch size is now %d.", self.device, self.batch_size)
+                self._halve(len(batch))
         return joined(parts)
+
+    def _halve(self, failed_size: int) -> None:
+        if failed_size == 1:
+            raise OutOfMemoryError(
+                f"{self.device} has too little free memory for one photo. Free some, or use --device cpu."
+            ) from None
+        self.batch_size = min(self.batch_size, failed_size // 2)
+        log.warning("%s ran out of memory; the batch size is now %d.", self.device, self.batch_size)
+
+    @cached_property
+    def gatherer(self) -> Gatherer:
+        """For photos that lie on the GPU. It is made on first use, so that those on the host need no CUDA bindings."""
+        from fobor.runtime.gpu.cuda import Gatherer
+
+        assert self.gpu
+        return Gatherer(self.gpu.index, self.graph.side)
 
     @property
     def device(self) -> str:

@@ -5,17 +5,17 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
-from queue import LifoQueue
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from fobor.bundle.bundle import INPUT
+from fobor.bundle.precisions import PRECISIONS
 from fobor.errors import FoborError, check
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.pixels import Pixels, device_of, on_host
-from fobor.system.machine import Gpu, OutOfMemoryError, gpu_extra, why_driver_lacks
+from fobor.system.machine import Gpu, OutOfMemoryError, gpu_advice, why_cuda_fails
 
 CUDA = "CUDAExecutionProvider"
 MEMORY_MESSAGES = ("failed to allocate", "out of memory", "alloc_failed", "is smaller than requested")
@@ -36,26 +36,25 @@ class OnnxRuntimeEngine(Engine):
 
     @classmethod
     def why_unavailable(cls, device: str) -> str | None:
-        extra = "cpu" if device == "cpu" else gpu_extra()
-        if not find_spec("onnxruntime"):
-            return f'it is not installed. Run: pip install ".[{extra}]"'
         if device == "cpu":
-            return None
-        ort = import_onnxruntime()
-        if CUDA not in ort.get_available_providers():
-            return f'this build has no CUDA provider. Run: pip uninstall onnxruntime, then pip install ".[{extra}]"'
-        reason = ort.cuda_version and why_driver_lacks(int(ort.cuda_version.split(".")[0]))
-        return f'{reason}, or run: pip install ".[{extra}]"' if reason else None
+            return None if find_spec("onnxruntime") else 'it is not installed. Run: pip install ".[cpu]"'
+        if not find_spec("onnxruntime") or CUDA not in (ort := import_onnxruntime()).get_available_providers():
+            return f"its CUDA provider is not installed. {gpu_advice()}"
+        reason = ort.cuda_version and why_cuda_fails(int(ort.cuda_version.split(".")[0]))
+        return f"{reason}. {gpu_advice()}" if reason else None
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         super().__init__(graph, gpu, options)
         self.ort = import_onnxruntime()
         self.version = self.ort.__version__
-        self.workers = 2 if gpu else self.threads if options.throughput else 1
+        if options.throughput and not gpu:
+            self.workers = self.threads
         session_options = self.ort.SessionOptions()
         session_options.log_severity_level = 4  # errors come back as exceptions
         # With a worker a core, each caller's own thread does all its work, and no core waits for another.
         session_options.intra_op_num_threads = 1 if gpu else self.threads // self.workers
+        if self._simulates_int8:  # the weights are then made float once, and not again for each batch
+            session_options.add_session_config_entry("session.disable_quant_qdq", "1")
         providers: list[Any] = ["CPUExecutionProvider"]
         if gpu:
             with redirect_stdout(sys.stderr):  # it prints its complaints, and rows may be going to standard output
@@ -72,9 +71,14 @@ class OnnxRuntimeEngine(Engine):
             "ONNX Runtime could not start its CUDA provider. Install the CUDA and cuDNN that this onnxruntime-gpu "
             'needs: pip install "onnxruntime-gpu[cuda,cudnn]"',
         )
-        self._stagings: LifoQueue[Any] = LifoQueue()
-        for _ in range(self.workers):
-            self._stagings.put(None)  # made when first needed, so that batches on the host need no CUDA bindings
+
+    @property
+    def _simulates_int8(self) -> bool:
+        return bool(self.gpu) and PRECISIONS[self.graph.precision].quantised
+
+    @property
+    def precision(self) -> str:
+        return "fp32 on int8 values" if self._simulates_int8 else super().precision
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:
         try:
@@ -91,17 +95,9 @@ class OnnxRuntimeEngine(Engine):
         return dict(zip(self.graph.outputs, values, strict=True))
 
     def _run_on_device(self, gpu: Gpu, photos: Sequence[Pixels]) -> list[np.ndarray]:
-        from fobor.runtime.gpu.cuda import Staging
-
-        staging = self._stagings.get()
-        try:
-            staging = staging or Staging(gpu.index, self.graph.side)
-            batch, binding = staging.collect(photos), self.session.io_binding()
-            shape = batch.host[: len(photos)].shape
-            binding.bind_input(INPUT, "cuda", gpu.index, np.uint8, shape, batch.device.address)
-            for name in self.graph.outputs:
-                binding.bind_output(name)
-            self.session.run_with_iobinding(binding)
-            return binding.copy_outputs_to_cpu()
-        finally:
-            self._stagings.put(staging)
+        batch, binding = self.gatherer.collect(photos), self.session.io_binding()
+        binding.bind_input(INPUT, "cuda", gpu.index, np.uint8, batch.shape, batch.memory.address)
+        for name in self.graph.outputs:
+            binding.bind_output(name)
+        self.session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from fobor.errors import FoborError
+from fobor.runtime.borrowing import Lender
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.pixels import Pixels, on_host
 from fobor.system.machine import Gpu, has_vnni
@@ -60,9 +60,7 @@ class OpenVinoEngine(Engine):
         except RuntimeError as error:
             raise FoborError(f"OpenVINO can't load the graph: {' '.join(str(error).split())}") from None
         self.workers = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
-        self._requests: SimpleQueue[Any] = SimpleQueue()
-        for _ in range(self.workers):
-            self._requests.put(compiled.create_infer_request())
+        self._requests = Lender(compiled.create_infer_request() for _ in range(self.workers))
 
     def _compile(self, config: dict[str, Any]) -> Any:
         core = self.ov.Core()
@@ -71,10 +69,7 @@ class OpenVinoEngine(Engine):
         return core.compile_model(served, "CPU", config)
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:
-        request = self._requests.get()
-        try:
+        with self._requests.borrow() as request:
             request.start_async([np.stack(on_host(photos))], share_inputs=True)
             request.wait()
             return {name: request.get_tensor(name).data.copy() for name in self.graph.outputs}
-        finally:
-            self._requests.put(request)

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 from fobor.bundle.precisions import PRECISIONS
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
-from fobor.runtime.pixels import Pixels
-from fobor.system.machine import Gpu, limit_torch
+from fobor.runtime.pixels import Pixels, device_of, on_host
+from fobor.system.machine import Gpu, limit_torch, why_cuda_fails
 
 
 class PyTorchEngine(Engine):
@@ -22,21 +22,24 @@ class PyTorchEngine(Engine):
 
             if not torch.cuda.is_available():
                 return "this build of torch can't use the GPU. Install a CUDA build that suits the driver"
+            if reason := torch.version.cuda and why_cuda_fails(int(torch.version.cuda.split(".")[0])):
+                return f"{reason}. Install a build of torch for CUDA 12"
         return None
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
         import torch
 
-        from fobor.runtime.engines.torch_runner import WORKERS, CpuRunner, CudaRunner
+        from fobor.runtime.engines.torch_runner import CpuRunner, CudaRunner
 
         super().__init__(graph, gpu, options)
         limit_torch(options.threads)
         self.version = torch.__version__
-        self.workers = WORKERS if gpu else 1
         self.runner = CudaRunner(graph, gpu.index) if gpu else CpuRunner(graph)
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:
-        return self.runner.run(photos, self.batch_size)
+        if self.gpu and device_of(photos) is not None:
+            return self.runner.run(self.gatherer.collect(photos), self.batch_size)
+        return self.runner.run(on_host(photos), self.batch_size)
 
     def warm_up(self) -> None:
         self.runner.compile_soon()

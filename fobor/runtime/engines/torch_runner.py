@@ -2,12 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
-from queue import LifoQueue
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,17 +15,15 @@ from torch import Tensor
 from fobor.bundle.bundle import ENCODER_WEIGHTS, HEAD_WEIGHTS
 from fobor.errors import FoborError
 from fobor.network.composed import load_network
-from fobor.runtime.engines.base import Graph, Outputs
-from fobor.runtime.pixels import Pixels, device_of, on_host
+from fobor.runtime.borrowing import Lender
+from fobor.runtime.engines.base import GPU_WORKERS, Graph, Outputs
 from fobor.runtime.self_test import disagreement
 from fobor.system.machine import OutOfMemoryError
 from fobor.system.progress import log
 
 if TYPE_CHECKING:
-    from fobor.runtime.gpu.cuda import Staging
+    from fobor.runtime.gpu.cuda import DeviceBatch
 
-WORKERS = 2
-HOPPER = (9, 0)
 # Compiling takes about this long, so it waits until the GPU has been as busy. A short run never pays for it.
 COMPILE_AFTER_SECONDS = 20.0
 # Capture is a process-wide state, and so is torch.compile's.
@@ -73,8 +68,8 @@ class CpuRunner:
         """The other engines are the fast ones on a CPU."""
 
     @torch.no_grad()
-    def run(self, photos: Sequence[Pixels], full: int) -> Outputs:
-        pixels = torch.from_numpy(np.stack(on_host(photos)))
+    def run(self, photos: Any, full: int) -> Outputs:
+        pixels = torch.from_numpy(np.stack(photos))
         return {name: value.numpy() for name, value in self.network(pixels).items()}
 
 
@@ -85,33 +80,6 @@ class _CapturedGraph:
     graph: torch.cuda.CUDAGraph
     pixels: Tensor
     outputs: dict[str, Tensor]
-
-
-class _Worker:
-    """A stream for copies, and pinned memory to copy from."""
-
-    def __init__(self, device: torch.device, side: int) -> None:
-        self.stream, self.side = torch.cuda.Stream(device), side
-        self.pinned = torch.empty(0)
-        self.staging: Staging | None = None
-
-    def upload(self, photos: Sequence[Pixels]) -> Tensor:
-        if device_of(photos) is not None:
-            return self._collect(photos)
-        if len(self.pinned) < len(photos):
-            self.pinned = torch.empty((len(photos), self.side, self.side, 3), dtype=torch.uint8, pin_memory=True)
-        np.stack(on_host(photos), out=self.pinned.numpy()[: len(photos)])
-        return self.pinned[: len(photos)].to(self.stream.device, non_blocking=True)
-
-    def _collect(self, photos: Sequence[Pixels]) -> Tensor:
-        """A view of the batch on the GPU, by the CUDA array interface."""
-        from fobor.runtime.gpu.cuda import Staging
-
-        self.staging = self.staging or Staging(self.stream.device.index, self.side)
-        batch = self.staging.collect(photos)
-        shape = batch.host[: len(photos)].shape
-        interface = {"shape": shape, "typestr": "|u1", "data": (batch.device.address, False), "version": 2}
-        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.stream.device)
 
 
 class CudaRunner:
@@ -128,36 +96,38 @@ class CudaRunner:
         self._captures: dict[int, _CapturedGraph] = {}
         self._busy_seconds = 0.0
         self._launching = threading.Lock()
-        self._workers: LifoQueue[_Worker] = LifoQueue()
-        for _ in range(WORKERS):
-            self._workers.put(_Worker(self.device, graph.side))
+        self._copy_streams = Lender(torch.cuda.Stream(self.device) for _ in range(GPU_WORKERS))
 
     def compile_soon(self) -> None:
         """At the next full batch."""
         self._busy_seconds = float("inf")
 
     @torch.no_grad()
-    def run(self, photos: Sequence[Pixels], full: int) -> Outputs:
-        worker = self._workers.get()
+    def run(self, photos: list[np.ndarray] | DeviceBatch, full: int) -> Outputs:
         try:
-            with torch.cuda.stream(worker.stream):
-                pixels = worker.upload(photos)
+            with self._copy_streams.borrow() as copying, torch.cuda.stream(copying):
+                pixels = self._on_device(photos)
                 with self._launching:
-                    self._stream.wait_stream(worker.stream)
+                    self._stream.wait_stream(copying)
                     with torch.cuda.stream(self._stream):
                         outputs = self._launch(pixels, full)
-                    worker.stream.wait_stream(self._stream)
+                    copying.wait_stream(self._stream)
                 started = time.perf_counter()
-                results = {name: value.cpu().numpy() for name, value in outputs.items()}
-                self._busy_seconds += (time.perf_counter() - started) / WORKERS
-                return results
+                copying.synchronize()
+                self._busy_seconds += (time.perf_counter() - started) / GPU_WORKERS
+                return {name: value.cpu().numpy() for name, value in outputs.items()}
         except torch.OutOfMemoryError as error:
             with self._launching:
                 self._stream.synchronize()
                 self._captures.clear()
             raise OutOfMemoryError(str(error)) from None
-        finally:
-            self._workers.put(worker)
+
+    def _on_device(self, photos: list[np.ndarray] | DeviceBatch) -> Tensor:
+        if not isinstance(photos, list):
+            return torch.as_tensor(photos, device=self.device)
+        pinned = torch.empty((len(photos), *photos[0].shape), dtype=torch.uint8, pin_memory=True)
+        np.stack(photos, out=pinned.numpy())
+        return pinned.to(self.device, non_blocking=True)
 
     def _launch(self, pixels: Tensor, full: int) -> dict[str, Tensor]:
         rows = len(pixels)
@@ -181,20 +151,13 @@ class CudaRunner:
                 outputs = network(pixels)
         return _CapturedGraph(graph, pixels, outputs)
 
-    def _tuned(self) -> torch.nn.Module:
-        if torch.cuda.get_device_capability(self.device) != HOPPER or not find_spec("triton"):
-            return self.network
-        from fobor.runtime.engines.hopper import fused
-
-        return fused(self.network)
-
     def _compile(self, pixels: Tensor) -> None:
         """The compiled network takes over the full batches, once it has agreed with the plain one on this batch."""
         log.info("Compiling for %s.", self.device)
         with _CAPTURING, without_tf32():
             expected = {name: value.cpu().numpy() for name, value in self.network(pixels).items()}
         try:
-            captured = self._capture(torch.compile(self._tuned(), dynamic=False, fullgraph=True), pixels.clone())
+            captured = self._capture(torch.compile(self.network, dynamic=False, fullgraph=True), pixels.clone())
         except torch._dynamo.exc.TorchDynamoException as error:
             log.warning("Going on uncompiled: %s", str(error).splitlines()[0])
             return

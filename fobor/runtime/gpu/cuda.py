@@ -1,15 +1,20 @@
-"""The few CUDA driver objects that the engines and the GPU decoder need, freed when they are dropped."""
+"""The few CUDA driver objects that the engines and the GPU decoder need, freed when they are dropped.
+
+They are built on the driver's bindings and not on cuda.core, which changes the calling thread's device for good, and
+whose compiled calls the tests' stand-in driver could not check on a machine with no GPU.
+"""
 
 import ctypes
-import math
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-import psutil
 from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
@@ -36,8 +41,8 @@ class Context:
 
     def __init__(self, index: int) -> None:
         call(driver.cuInit, 0)
-        self.index, self._device, self._process = index, call(driver.cuDeviceGet, index), os.getpid()
-        self._handle = call(driver.cuDevicePrimaryCtxRetain, self._device)
+        self.index, self._process = index, os.getpid()
+        self._handle = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, index))
 
     def __enter__(self) -> None:
         call(driver.cuCtxPushCurrent, self._handle)
@@ -45,20 +50,14 @@ class Context:
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
 
-    def free_bytes(self) -> int:
-        """A Jetson's GPU shares the host's memory, much of which holds cached files that the system would give up."""
-        if call(driver.cuDeviceGetAttribute, driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED, self._device):
-            return psutil.virtual_memory().available
-        return call(driver.cuMemGetInfo)
-
     def kernels(self, owner: object, code: bytes, *names: str) -> list[Any]:
         """The named kernels of a compiled module, which stays loaded while `owner` lives."""
         module = self.owned(owner, call(driver.cuModuleLoadData, code), driver.cuModuleUnload)
         return [call(driver.cuModuleGetFunction, module, name.encode()) for name in names]
 
-    def owned(self, owner: object, handle: Any, release: Callable[[Any], Any], at_exit: bool = False) -> Any:
+    def owned(self, owner: object, handle: Any, release: Callable[[Any], Any]) -> Any:
         """`handle`, to be released in this context when `owner` goes."""
-        weakref.finalize(owner, self._release, release, handle).atexit = at_exit
+        weakref.finalize(owner, self._release, release, handle).atexit = False
         return handle
 
     def _release(self, release: Callable[[Any], Any], handle: Any) -> None:
@@ -74,39 +73,50 @@ class Memory:
     """Bytes on the device."""
 
     def __init__(self, context: Context, size: int) -> None:
-        self.size = size
         self.address = int(context.owned(self, call(driver.cuMemAlloc, max(1, size)), driver.cuMemFree))
 
 
-class Buffer:
-    """A pinned array on the host, and its twin on the device."""
+class Scratch:
+    """Lends memory for sizes that differ from batch to batch, and keeps it, since freeing stalls the whole GPU."""
 
-    def __init__(self, context: Context, shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        self.device = Memory(context, size)
-        self.pinned = int(context.owned(self, call(driver.cuMemAllocHost, size), driver.cuMemFreeHost))
-        self.host = np.frombuffer(memoryview((ctypes.c_byte * size).from_address(self.pinned)), dtype).reshape(shape)
-        self.row_bytes = size // shape[0]
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._spare: dict[int, list[Memory]] = defaultdict(list)
+
+    def take(self, size: int) -> Memory:
+        """At least `size` bytes, which are lent again once the result has been dropped."""
+        spare = self._spare[size := 1 << (size - 1).bit_length()]
+        try:
+            block = spare.pop()
+        except IndexError:
+            block = Memory(self._context, size)
+        weakref.finalize(loan := copy(block), spare.append, block)
+        return loan
 
 
 class Stream:
-    """Its methods only queue work, which is done once `wait` returns."""
+    """Its methods queue work, which is done once `wait` or `download` returns."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.handle = context.owned(self, call(driver.cuStreamCreate, flags), driver.cuStreamDestroy)
 
-    def upload(self, buffer: Buffer, rows: int, first: int = 0) -> None:
-        start, size = first * buffer.row_bytes, rows * buffer.row_bytes
-        call(driver.cuMemcpyHtoDAsync, buffer.device.address + start, buffer.pinned + start, size, self.handle)
+    def upload(self, array: np.ndarray, address: int) -> None:
+        """The driver has taken its own copy of the array by the time that this returns."""
+        array = np.ascontiguousarray(array)
+        call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.handle)
 
-    def download(self, buffer: Buffer, rows: int) -> None:
-        call(driver.cuMemcpyDtoHAsync, buffer.pinned, buffer.device.address, rows * buffer.row_bytes, self.handle)
+    def download(self, address: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        self.wait()  # the copy would wait too, but would hold up other threads' copies meanwhile
+        call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.handle)
+        self.wait()
+        return array
 
-    def gather(self, photos: Sequence[Pixels], buffer: Buffer) -> None:
-        """Put the photos in order on the buffer's device. Neighbours that lie end to end travel in one copy."""
-        step, first = buffer.row_bytes, 0
+    def gather(self, photos: Sequence[Pixels], side: int, address: int) -> None:
+        """Put the photos in order at `address`. Neighbours that lie end to end travel in one copy."""
+        step = 3 * side**2
 
         def origin(item: tuple[int, Pixels]) -> tuple[object, int] | None:
             row, photo = item
@@ -115,12 +125,10 @@ class Stream:
         for source, items in groupby(enumerate(photos), origin):
             run: list[Any] = [photo for _, photo in items]
             if source is None:
-                np.stack(run, out=buffer.host[first : first + len(run)])
-                self.upload(buffer, len(run), first)
+                self.upload(np.stack(run), address)
             else:  # this call tells from an address which GPU it is on
-                target = buffer.device.address + first * step
-                call(driver.cuMemcpyAsync, target, run[0].address, len(run) * step, self.handle)
-            first += len(run)
+                call(driver.cuMemcpyAsync, address, run[0].address, len(run) * step, self.handle)
+            address += len(run) * step
 
     def launch(self, kernel: Any, grid: tuple[int, int], threads: int, *arguments: int) -> None:
         """Run a kernel whose parameters are all 64 bits wide."""
@@ -130,50 +138,36 @@ class Stream:
     def wait(self) -> None:
         call(driver.cuStreamSynchronize, self.handle)
 
-    def record(self, enqueue: Callable[[], bool]) -> Any:
-        """What `enqueue` puts on the stream, as a CUDA graph that has not run. None if it can't be captured."""
-        call(driver.cuStreamBeginCapture, self.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            enqueued = enqueue()
-        finally:
-            status, graph = driver.cuStreamEndCapture(self.handle)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            return None
-        try:
-            return (
-                self.context.owned(self, call(driver.cuGraphInstantiate, graph, 0), driver.cuGraphExecDestroy)
-                if enqueued
-                else None
-            )
-        finally:
-            driver.cuGraphDestroy(graph)
 
-    def replay(self, graph: Any) -> None:
-        call(driver.cuGraphLaunch, graph, self.handle)
+@dataclass(frozen=True)
+class DeviceBatch:
+    """uint8 [photos, side, side, 3] on a GPU."""
+
+    memory: Memory
+    shape: tuple[int, ...]
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "typestr": "|u1", "data": (self.memory.address, False), "version": 2}
 
 
-class Staging:
-    """Collects a batch in one array on a GPU, for an engine that has streams of its own. It serves one thread."""
+class Gatherer:
+    """Collects a batch in one array on a GPU, for an engine that has streams of its own. Threads may share it."""
 
     def __init__(self, index: int, side: int) -> None:
         self._context, self._side = Context(index), side
-        self._buffer: Buffer | None = None
         with self._context:
-            self._stream = Stream(self._context)
+            self._stream, self._scratch = Stream(self._context), Scratch(self._context)
 
-    def collect(self, photos: Sequence[Pixels]) -> Buffer:
-        """The buffer whose device memory starts with these photos, until the next call."""
+    def collect(self, photos: Sequence[Pixels]) -> DeviceBatch:
         with self._context:
-            if self._buffer is None or len(self._buffer.host) < len(photos):
-                self._buffer = Buffer(self._context, (len(photos), self._side, self._side, 3), np.uint8)
-            self._stream.gather(photos, self._buffer)
+            memory = self._scratch.take(len(photos) * 3 * self._side**2)
+            self._stream.gather(photos, self._side, memory.address)
             self._stream.wait()
-        return self._buffer
+        return DeviceBatch(memory, (len(photos), self._side, self._side, 3))
 
     def download(self, photos: Sequence[Pixels]) -> np.ndarray:
         """A copy on the host of what an engine would be given."""
-        buffer = self.collect(photos)
+        batch = self.collect(photos)
         with self._context:
-            self._stream.download(buffer, len(photos))
-            self._stream.wait()
-        return buffer.host[: len(photos)].copy()
+            return self._stream.download(batch.memory.address, batch.shape, np.uint8)

@@ -1,23 +1,21 @@
 """Plain JPEGs on a GPU, by nvImageCodec. Their pixels stay there for the engine."""
 
 import os
-import weakref
-from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 from fobor.inputs.photos.plain import PlainJpeg
 from fobor.inputs.photos.preprocessing import Preprocessing
-from fobor.runtime.gpu.cuda import Context, Memory, Stream
+from fobor.runtime.borrowing import Lender
+from fobor.runtime.gpu.cuda import Context, Scratch, Stream
 from fobor.runtime.gpu.resize import Resizer
 from fobor.runtime.pixels import DevicePhoto
 from fobor.system.machine import Gpu, usable_cores
 
 WORKERS = 3
-# A worker holds full-size pictures of up to this many bytes at once, or this share of the memory that the engine left.
-GROUP_BYTES, GROUP_SHARE = 2**30, 0.05
+# A worker holds full-size pictures of up to this many bytes at once, or this share of the GPU's memory.
+GROUP_BYTES, GROUP_SHARE = 2**30, 0.02
 # Without it colour is upsampled in blocks, where libjpeg interpolates it.
 OPTIONS = ":fancy_upsampling=1"
 
@@ -30,21 +28,10 @@ def import_nvimgcodec() -> Any:
     return nvimgcodec
 
 
-class _Lease:
-    """Device memory that goes back to `spare` once no photo refers to it. Freeing it would stall the whole GPU."""
-
-    def __init__(self, cuda: Context, spare: deque[Memory], size: int) -> None:
-        memory = spare.pop() if spare else None
-        if memory is None or memory.size < size:
-            memory = Memory(cuda, 1 << (size - 1).bit_length())
-        self.address = memory.address
-        weakref.finalize(self, spare.append, memory)
-
-
 class _Worker:
     def __init__(self, preprocessing: Preprocessing, gpu: Gpu, threads: int) -> None:
         self.preprocessing, self.cuda, codec = preprocessing, Context(gpu.index), import_nvimgcodec()
-        self.spare: deque[Memory] = deque()
+        self.scratch, self.group_bytes = Scratch(self.cuda), min(GROUP_BYTES, GROUP_SHARE * gpu.memory)
         kinds = codec.BackendKind  # its CPU decoders are left out, since the workers are safer and reduce as they go
         backends = [codec.Backend(kind) for kind in (kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU)]
         self.params = codec.DecodeParams(apply_exif_orientation=False)  # the resize turns it, as the workers would
@@ -52,17 +39,16 @@ class _Worker:
             self.stream = Stream(self.cuda)
             self.resizer = Resizer(preprocessing, self.stream, gpu.capability)
             self.decoder = codec.Decoder(gpu.index, threads, backends, OPTIONS)
-            self.group_bytes = min(GROUP_BYTES, GROUP_SHARE * self.cuda.free_bytes())
 
     def load(self, jpegs: Sequence[PlainJpeg]) -> list[DevicePhoto | None]:
         step = 3 * self.preprocessing.side**2
         photos: list[DevicePhoto | None] = [None] * len(jpegs)
         with self.cuda:
-            lease = _Lease(self.cuda, self.spare, step * len(jpegs))
+            squares = self.scratch.take(step * len(jpegs))
             for group in self._groups(jpegs):
-                for row in self._decode({row: jpegs[row] for row in group}, lease.address, step):
+                for row in self._decode({row: jpegs[row] for row in group}, squares.address, step):
                     reload = partial(self.preprocessing.load, jpegs[row].source)
-                    photos[row] = DevicePhoto(self.cuda.index, lease.address + row * step, lease, reload)
+                    photos[row] = DevicePhoto(self.cuda.index, squares.address + row * step, squares, reload)
         return photos
 
     def _groups(self, jpegs: Sequence[PlainJpeg]) -> Iterator[range]:
@@ -106,14 +92,10 @@ class GpuDecoder:
 
     def __init__(self, preprocessing: Preprocessing, gpus: Sequence[Gpu]) -> None:
         self.preprocessing, self.workers = preprocessing, WORKERS * len(gpus)
-        self._free: SimpleQueue[_Worker] = SimpleQueue()
-        for gpu in [*gpus] * WORKERS:
-            self._free.put(_Worker(preprocessing, gpu, max(1, usable_cores() // self.workers)))
+        threads = max(1, usable_cores() // self.workers)
+        self._workers = Lender(_Worker(preprocessing, gpu, threads) for gpu in [*gpus] * WORKERS)
 
     def load(self, jpegs: Sequence[PlainJpeg]) -> list[DevicePhoto | None]:
         """None for each photo that the decoder refuses, or whose file has changed."""
-        worker = self._free.get()
-        try:
+        with self._workers.borrow() as worker:
             return worker.load(jpegs)
-        finally:
-            self._free.put(worker)

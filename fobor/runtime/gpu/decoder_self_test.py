@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, ImageCms
 from fobor.errors import check
 from fobor.inputs.photos.plain import END_OF_IMAGE, describe
 from fobor.inputs.photos.preprocessing import Preprocessing
-from fobor.runtime.gpu.cuda import Staging
+from fobor.runtime.gpu.cuda import Gatherer
 from fobor.runtime.gpu.decoder import GpuDecoder
 from fobor.runtime.pixels import DevicePhoto
 
@@ -75,7 +75,7 @@ class DecoderSelfTest:
         )
 
     def download(self, photos: Sequence[DevicePhoto]) -> np.ndarray:
-        return Staging(photos[0].device, self.preprocessing.side).download(photos)
+        return Gatherer(photos[0].device, self.preprocessing.side).download(photos)
 
     def _load(self, decoder: GpuDecoder, files: list[bytes]) -> list[DevicePhoto | None]:
         jpegs = [describe(self.preprocessing, data, find_gaps=False) for data in files]

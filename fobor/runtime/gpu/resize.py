@@ -12,12 +12,10 @@ from PIL import Image
 from fobor.errors import FoborError
 from fobor.inputs.photos.plain import Geometry, PlainJpeg
 from fobor.inputs.photos.preprocessing import Preprocessing
-from fobor.runtime.gpu.cuda import Buffer, Context, Memory, Stream
+from fobor.runtime.gpu.cuda import Memory, Scratch, Stream
 
 SOURCE = Path(__file__).with_name("resize.cu")
 BLOCKS_A_PHOTO, THREADS = 128, 256
-# A plan is five addresses, then the geometry.
-PLAN_WORDS = 5 + len(Geometry._fields)
 # A colour profile becomes a table with a node at every third level, which takes 1.9 MB.
 COLOUR_STEP = 3
 PROFILES_KEPT = 16
@@ -43,23 +41,17 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-@lru_cache(PROFILES_KEPT)
-def _colour_table(profile: bytes) -> np.ndarray | None:
+def _colour_table(stream: Stream, profile: bytes) -> Memory | None:
     """What the CPU's loader makes of a grid of colours in this profile, or None if it leaves them alone."""
     grid = np.stack(np.meshgrid(*[np.arange(0, 256, COLOUR_STEP, dtype=np.uint8)] * 3, indexing="ij"), -1)
     image = Image.fromarray(grid.reshape(len(grid), -1, 3))
     image.info["icc_profile"] = profile
     table = np.asarray(Preprocessing().picture(image))
-    return None if np.array_equal(table.ravel(), grid.ravel()) else table
-
-
-def _upload_colours(stream: Stream, profile: bytes) -> Buffer | None:
-    if (table := _colour_table(profile)) is None:
+    if np.array_equal(table.ravel(), grid.ravel()):
         return None
-    buffer = Buffer(stream.context, table.shape, np.uint8)
-    buffer.host[:] = table
-    stream.upload(buffer, len(table))
-    return buffer
+    memory = Memory(stream.context, table.nbytes)
+    stream.upload(table, memory.address)
+    return memory
 
 
 class Resizer:
@@ -68,9 +60,8 @@ class Resizer:
     def __init__(self, preprocessing: Preprocessing, stream: Stream, capability: str) -> None:
         self._preprocessing, self._stream = preprocessing, stream
         self._upright, self._resample = stream.context.kernels(self, compiled(capability), "upright", "resample")
-        self._colours = lru_cache(PROFILES_KEPT)(partial(_upload_colours, stream))
-        self._plans: Buffer | None = None
-        self._scratch: Memory | None = None
+        self._colours = lru_cache(PROFILES_KEPT)(partial(_colour_table, stream))
+        self._scratch = Scratch(stream.context)
 
     def cut(self, jpegs: Sequence[PlainJpeg], decoded: Sequence[int], squares: Sequence[int]) -> None:
         """Make each photo's square at its address in `squares`, from its RGB picture at the one in `decoded`."""
@@ -79,23 +70,15 @@ class Resizer:
         geometry = np.array([jpeg.geometry for jpeg in jpegs], np.int64)
         across, down = (geometry[:, Geometry._fields.index(name)] for name in ("across", "down"))
         sizes = 3 * down * (across + side)
-        plans, scratch = self._room(stream.context, count, int(sizes.sum()))
+        scratch = self._scratch.take(int(sizes.sum()))
         regions = scratch.address + np.cumsum(sizes) - sizes
-        colours = [table.device.address if table else 0 for table in tables]
-        plans.host[:count] = np.column_stack(
-            [decoded, colours, regions, regions + 3 * down * across, squares, geometry]
-        )
-        stream.upload(plans, count)
+        colours = [table.address if table else 0 for table in tables]
+        # Each row is a `Plan` of resize.cu: five addresses, then the geometry.
+        rows = np.column_stack([decoded, colours, regions, regions + 3 * down * across, squares, geometry])
+        plans = self._scratch.take(rows.nbytes)
+        stream.upload(rows, plans.address)
         grid, cubic = (BLOCKS_A_PHOTO, count), self._preprocessing.interpolation == "bicubic"
-        stream.launch(self._upright, grid, THREADS, plans.device.address, COLOUR_STEP)
+        stream.launch(self._upright, grid, THREADS, plans.address, COLOUR_STEP)
         for axis in range(2):
-            stream.launch(self._resample, grid, THREADS, plans.device.address, axis, side, int(cubic))
+            stream.launch(self._resample, grid, THREADS, plans.address, axis, side, int(cubic))
         stream.wait()
-
-    def _room(self, cuda: Context, count: int, size: int) -> tuple[Buffer, Memory]:
-        """Freeing memory waits for the whole GPU, so these grow in large steps and are kept."""
-        if self._plans is None or len(self._plans.host) < count:
-            self._plans = Buffer(cuda, (2 * count, PLAN_WORDS), np.int64)
-        if self._scratch is None or self._scratch.size < size:
-            self._scratch = Memory(cuda, size + size // 2)
-        return self._plans, self._scratch

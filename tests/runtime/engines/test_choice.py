@@ -1,15 +1,17 @@
 """Choosing an engine, and refusing one."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import fobor
-from fobor.runtime.engines import open_engines
+from fobor.runtime.engines import onnxruntime, open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
 from fobor.runtime.engines.pool import EnginePool
+from fobor.runtime.engines.tensorrt import TensorRtEngine, build
 from fobor.system.machine import gpus
 from tests.helpers import photo, run_python
 from tests.runtime.engines.standins.driver import CARD
@@ -91,3 +93,23 @@ def test_a_process_held_to_one_core_starts_one_of_everything(seeded_bundle, conf
         seeded_bundle("fp32").folder,
     )
     assert ran.stdout == "1 1 1\n1 1 1\n1\n", ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("capability", "cuda", "advice", "never"),
+    [
+        ("8.7", 12, "JetPack 7", "cuda12"),
+        ("7.2", 11, "an Orin or later", "cuda12"),
+        ("8.7", 13, '".[cpu,trt]"', "[gpu"),
+        ("6.1", 13, '".[gpu-cuda12]"', "[trt"),
+        ("8.9", 12, '".[gpu-cuda12]"', "[gpu]"),
+        ("8.9", 13, '".[gpu]"', "cuda12"),
+    ],
+)
+def test_the_advice_suits_the_card(cards, capability, cuda, advice, never, monkeypatch):
+    cards[0] = replace(CARD, capability=capability, cuda=cuda)
+    monkeypatch.setattr(onnxruntime, "find_spec", lambda _: None)
+    monkeypatch.setattr(build, "installed", list)
+    said = [row.why_unavailable("cuda") for row in (OnnxRuntimeEngine, TensorRtEngine)]
+    assert advice in said[0]
+    assert never not in " ".join(said)

@@ -9,10 +9,9 @@ import torch
 import fobor
 from bench.photos import class_photo
 from fobor.bundle.bundle import EXPLAINED, SERVED
-from fobor.network.transformer import Block
 from fobor.runtime.engines import ENGINES, open_engines, why_unavailable
 from fobor.runtime.engines.base import EngineOptions, Graph
-from fobor.runtime.engines.torch_runner import HOPPER, CpuRunner
+from fobor.runtime.engines.torch_runner import CpuRunner
 from fobor.system.machine import OutOfMemoryError
 
 # A share of the spread of known scores. In int8 a rounding difference can move a value by a whole step.
@@ -131,18 +130,3 @@ def test_pytorch_gives_the_same_once_compiled(seeded_bundle, caplog):
     assert_agree(bundle, engine.run(photos), plain)
     assert engine.runner.compiled_for == 8
     assert "uncompiled" not in caplog.text
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("photos", [1, 5])
-def test_the_hopper_kernel_leaves_a_block_as_it_was(photos):
-    if torch.cuda.get_device_capability() != HOPPER:
-        pytest.skip("the GPU is not a Hopper")
-    from fobor.runtime.engines.hopper import fused
-
-    torch.manual_seed(0)
-    block = Block(192, 3, 768, quick_gelu=True).requires_grad_(False).cuda().half()
-    twin, x = fused(block), torch.randn(photos, 197, 192).cuda().half()
-    assert type(twin.up) is not type(block.up)
-    assert twin.qkv.weight is block.qkv.weight
-    torch.testing.assert_close(twin(x), block(x), atol=4e-3, rtol=2e-3)

@@ -27,7 +27,7 @@ from tests.runtime.engines.standins.driver import CARD
 pytest.importorskip("cuda.bindings")
 from fobor.runtime.gpu import decoder as gpu_decoder
 from fobor.runtime.gpu import resize as gpu_resize
-from fobor.runtime.gpu.cuda import Staging
+from fobor.runtime.gpu.cuda import Gatherer
 from fobor.runtime.gpu.decoder_self_test import swapped_profile
 
 
@@ -109,7 +109,7 @@ def errors_on_the_gpu(loader, sources, batch=5):
     assert loader.decoder, loader.why_on_cpu
     photos = list(loaded(loader, sources, batch))
     assert [source for source, photo in zip(sources, photos, strict=True) if not isinstance(photo, DevicePhoto)] == []
-    got = Staging(0, loader.preprocessing.side).download(photos).astype(int)
+    got = Gatherer(0, loader.preprocessing.side).download(photos).astype(int)
     error = np.abs(got - [loader.preprocessing.load(source) for source in sources])
     return error.mean((1, 2, 3)).max(), error.max()
 

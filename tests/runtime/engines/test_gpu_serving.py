@@ -1,7 +1,6 @@
 """From files to results on stand-in GPUs: the decoder feeds each engine on the device."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -113,24 +112,19 @@ def test_onnx_runtime_takes_a_cpus_bundle_without_tf32_and_prints_nothing(trt, o
 def test_a_driver_older_than_onnx_runtimes_cuda_is_named(ort, cards):
     assert why_unavailable(OnnxRuntimeEngine, "cuda") is None
     cards[0] = replace(CARD, cuda=12)
-    assert "driver 580 or later" in why_unavailable(OnnxRuntimeEngine, "cuda")
+    assert "runs only CUDA 12" in why_unavailable(OnnxRuntimeEngine, "cuda")
 
 
-def test_pytorch_is_handed_the_batch_where_it_lies(driver, monkeypatch):
-    def as_tensor(array, device):
-        interface = array.__cuda_array_interface__
-        memory = driver.view(interface["data"][0], np.prod(interface["shape"]), device.index)
-        return memory.view(interface["typestr"]).reshape(interface["shape"])
-
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device))
-    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+def test_a_batch_is_gathered_in_order_wherever_its_photos_lie(driver):
     pixels = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
     address = driver.allocate(pixels.nbytes, 0)
     driver.view(address, pixels.nbytes, 0)[:] = pixels.ravel()
     first, last = (DevicePhoto(0, address + row * pixels[0].nbytes, driver, None) for row in (0, 2))
-    worker = torch_runner._Worker(torch.device("cuda", 0), 8)
-    np.testing.assert_array_equal(worker.upload([last, first, pixels[1], last]), pixels[[2, 0, 1, 2]])
-    np.testing.assert_array_equal(worker.upload([first, last]), pixels[[0, 2]])
+    from fobor.runtime.gpu.cuda import Gatherer
+
+    gatherer = Gatherer(0, 8)
+    np.testing.assert_array_equal(gatherer.download([last, first, pixels[1], last]), pixels[[2, 0, 1, 2]])
+    np.testing.assert_array_equal(gatherer.download([first, last]), pixels[[0, 2]])
 
 
 def test_pytorch_captures_without_tf32_and_leaves_the_programs_setting():

@@ -46,14 +46,14 @@ def sizes_built(trt):
 
 
 @both_kinds
-def test_workers_and_cuda_graphs_keep_to_the_documented_rules(trt, driver, graph):
+def test_workers_keep_to_the_documented_rules(trt, driver, graph):
     photos, engine = noise(graph, 40), TensorRtEngine(graph, CARD, EngineOptions(16))
     expected = cpu_scores(graph, photos)
     spans = [slice(start % 24, start % 24 + (1, 2, 16, 11)[start % 4]) for start in range(48)]
     with ThreadPoolExecutor(2) as threads:
         for span, got in zip(spans, threads.map(engine.run, [photos[span] for span in spans]), strict=True):
             np.testing.assert_allclose(got["score"], expected[span], rtol=1e-3, atol=1e-3)
-    assert trt.enqueued == 48 if trt.rtx else trt.enqueued <= 24 + 8, "small batches should be replayed, not enqueued"
+    assert trt.enqueued == 48
     engine = None
     gc.collect()
     assert not driver.blocks
@@ -84,12 +84,12 @@ def test_a_shortage_that_the_builder_only_warns_of_halves_the_batch_once(trt, gr
 
 
 def test_an_engine_that_does_not_fit_now_gives_way_to_a_smaller_one_until_it_does(trt, driver, graph):
-    trt.scratch_a_photo, driver.capacity = 2**17, 2**23
+    trt.scratch_a_photo, driver.capacity = 2**17, 2**24
     assert opened(graph).batch_size == 32
     gc.collect()
     driver.capacity = 2**30
     assert opened(graph).batch_size == 256
-    assert sizes_built(trt) == [256, 32]
+    assert sizes_built(trt) == [256, 128, 64, 32]
     driver.capacity = 2**16
     with pytest.raises(FoborError, match="too little free memory for one photo"):
         opened(graph)
@@ -99,10 +99,10 @@ def test_the_bundles_engine_serves_a_smaller_batch_only_if_its_scratch_memory_fi
     assert opened(shipped, batch_size=8).batch_size == 8
     assert not trt.built
     trt.scratch_a_photo, driver.capacity = 2**17, 2**23
-    opened(shipped, batch_size=8)
-    assert "more memory than is free" in caplog.text
+    assert opened(shipped, batch_size=8).batch_size == 4
+    assert "ran out of memory" in caplog.text
     assert opened(shipped, batch_size=4).batch_size == 4
-    assert sizes_built(trt) == [8, 4]
+    assert sizes_built(trt) == [4]
 
 
 @both_kinds
@@ -133,7 +133,7 @@ def test_damaged_files_in_the_cache_are_made_again(trt, graph):
     for path in (files := list(cache.section(build.SECTION).iterdir())):
         path.write_bytes(b"damaged")
     opened(graph)
-    assert len(files) == 2, "an engine, and its timings or kernels"
+    assert len(files) == 1 + trt.rtx, "an engine, and the kernels of TensorRT-RTX"
     assert b"damaged" not in [path.read_bytes() for path in files]
 
 
@@ -159,7 +159,7 @@ def test_a_driver_older_than_tensorrts_cuda_is_named(trt, cards, graph, monkeypa
     assert why_unavailable(TensorRtEngine, "cuda") is None
     cards[0] = replace(CARD, cuda=12)
     for attempt in (lambda: open_engines(graph, "cuda", "tensorrt", EngineOptions()), lambda: opened(graph)):
-        with pytest.raises(FoborError, match=r"needs NVIDIA driver 580 or later.*tensorrt-cu12"):
+        with pytest.raises(FoborError, match=r"runs only CUDA 12.*gpu-cuda12.*tensorrt-cu12"):
             attempt()
     installed.clear()  # as on a Jetson, where TensorRT comes with the system
     assert why_unavailable(TensorRtEngine, "cuda") is None

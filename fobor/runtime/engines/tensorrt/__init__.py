@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
+from fobor.runtime.borrowing import Lender
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
 from fobor.runtime.engines.tensorrt import build
 from fobor.runtime.pixels import Pixels
-from fobor.system.machine import Gpu
+from fobor.system.machine import Gpu, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from fobor.runtime.engines.tensorrt.execution import Worker
+    from fobor.runtime.gpu.cuda import Context
 
 
 class TensorRtEngine(Engine):
@@ -15,11 +21,9 @@ class TensorRtEngine(Engine):
 
     @classmethod
     def why_unavailable(cls, device: str) -> str | None:
-        if not (names := build.installed()):
-            return build.NOT_INSTALLED
-        if not (find_spec("cuda") and find_spec("cuda.bindings")):
-            return "it needs: pip install cuda-bindings"
-        return build.why_driver_is_too_old(names[0])
+        if reason := build.why_unusable():
+            return reason
+        return None if find_spec("cuda") and find_spec("cuda.bindings") else "it needs: pip install cuda-bindings"
 
     @classmethod
     def why_refused(cls, graph: Graph) -> str | None:
@@ -31,19 +35,31 @@ class TensorRtEngine(Engine):
         return None
 
     def __init__(self, graph: Graph, gpu: Gpu | None, options: EngineOptions) -> None:
-        from fobor.runtime.engines.tensorrt.execution import WORKERS, Execution
         from fobor.runtime.engines.tensorrt.loading import StageLoader
         from fobor.runtime.gpu.cuda import Context
 
         assert gpu
         super().__init__(graph, gpu, options)
-        trt, cuda = build.import_tensorrt(gpu), Context(gpu.index)
+        trt, cuda, has_failed = build.import_tensorrt(gpu), Context(gpu.index), False
         with cuda:
-            loader = StageLoader(trt, gpu, cuda, options)
-            stages = loader.chain(graph, self.batch_size)
-            self.batch_size = min(self.batch_size, *(stage.largest_batch for stage in stages))
-            self._execution = Execution(cuda, stages, self.batch_size)
-        self._loader, self.version, self.workers = loader, loader.version, WORKERS
+            self._loader = StageLoader(trt, gpu, options)
+            while True:
+                try:
+                    # Scratch memory goes by the largest batch that an engine takes, so only a smaller one needs less.
+                    self._workers = self._start(cuda, use_shipped=not has_failed)
+                    break
+                except OutOfMemoryError:
+                    has_failed = True
+                self._halve(self.batch_size)
+        self.version = self._loader.version
+
+    def _start(self, cuda: Context, use_shipped: bool) -> Lender[Worker]:
+        from fobor.runtime.engines.tensorrt.execution import Worker
+
+        stages = self._loader.chain(self.graph, self.batch_size, use_shipped)
+        self.batch_size = min(self.batch_size, *(stage.largest_batch for stage in stages))
+        return Lender(Worker(cuda, stages, self.batch_size) for _ in range(self.workers))
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:
-        return self._execution.run(photos)
+        with self._workers.borrow() as worker:
+            return worker.run(photos)

@@ -1,4 +1,4 @@
-"""Building a TensorRT engine from an ONNX graph. One strongly typed builder serves 10.3, 11 and TensorRT-RTX."""
+"""Building a TensorRT engine from an ONNX graph. One strongly typed builder serves TensorRT and TensorRT-RTX."""
 
 import importlib
 from collections.abc import Mapping
@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from fobor.bundle.bundle import INPUT
-from fobor.bundle.storage import digest, file_digest, replacing
-from fobor.errors import FoborError, check
+from fobor.bundle.storage import file_digest, replacing
+from fobor.errors import check
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.engines.tensorrt.messages import create, logger, messages
 from fobor.system import cache
-from fobor.system.machine import Gpu, OutOfMemoryError, gpus, why_driver_lacks
+from fobor.system.machine import Gpu, OutOfMemoryError, gpu_advice, gpus, needs_newer_jetpack, why_cuda_fails
 from fobor.system.progress import log
 
 MODULES = ("tensorrt", "tensorrt_rtx")
-NOT_INSTALLED = 'TensorRT is not installed. Run: pip install ".[trt]", or ".[trt-rtx]" for an RTX card'
+NOT_INSTALLED = 'it is not installed. Run: pip install ".[trt]", or ".[trt-rtx]" for an RTX card'
 SECTION = "engines"
 
 # For each tensor, the shape of one photo's part of it.
@@ -28,20 +28,25 @@ def installed() -> list[str]:
     return [name for name in MODULES if find_spec(name)]
 
 
-def why_driver_is_too_old(module: str) -> str | None:
-    """pip installs TensorRT for CUDA 13 unless told otherwise. One that came with the system suits its driver."""
-    if not any(metadata.distributions(name=f"{module}_cu13_bindings")) or not (reason := why_driver_lacks(13)):
-        return None
-    return f'{reason}, or uninstall it and run: pip install ".[gpu-cuda12]" {module.replace("_", "-")}-cu12'
+def why_unusable() -> str | None:
+    """Why TensorRT can't run on this machine's GPUs, and what to do."""
+    if any(gpu.is_before_turing for gpu in gpus()):
+        return f"it needs compute capability 7.5 or later. For ONNX Runtime on this GPU: {gpu_advice()}"
+    if needs_newer_jetpack():
+        return gpu_advice()
+    if not (names := installed()):
+        return NOT_INSTALLED
+    # pip installs TensorRT for CUDA 13 unless told otherwise. One that came with the system suits its driver.
+    if any(metadata.distributions(name=f"{names[0]}_cu13_bindings")) and (reason := why_cuda_fails(13)):
+        return f"{reason}. {gpu_advice()} {names[0].replace('_', '-')}-cu12"
+    return None
 
 
 def import_tensorrt(gpu: Gpu | None, capability: str | None = None) -> Any:
     """TensorRT where it can do the job. Only TensorRT-RTX builds for a GPU that is not here."""
     names = installed()
-    check(bool(names), f"{NOT_INSTALLED}.")
     if gpu and capability in (None, gpu.capability):
-        if reason := why_driver_is_too_old(names[0]):
-            raise FoborError(f"TensorRT can't be used: {reason}")
+        check(not (reason := why_unusable()), f"TensorRT can't be used: {reason}")
         return importlib.import_module(names[0])
     check(
         "tensorrt_rtx" in names,
@@ -107,15 +112,6 @@ def configure(trt: Any, builder: Any, inputs: Shapes, largest: int, capability: 
     return config
 
 
-def attach_timings(config: Any, path: Path) -> Any:
-    """The kernel timings of earlier builds, or an empty cache if those are damaged or from another device."""
-    for saved in (path.read_bytes() if path.exists() else b"", b""):
-        timings = config.create_timing_cache(saved)
-        if timings is not None and config.set_timing_cache(timings, False):
-            return timings
-    raise messages.failure("make a timing cache")
-
-
 def build(
     trt: Any,
     graph: Graph,
@@ -134,10 +130,8 @@ def build(
     shapes = feeding or {INPUT: (graph.side, graph.side, 3)}
     inputs = {name: shapes[name] for name in (network.get_input(index).name for index in range(network.num_inputs))}
     largest = largest or graph.gpu_batch(gpu if gpu and capability == gpu.capability else None)
-    timings_path = cache.section(SECTION) / f"{digest(built_for(trt, gpu, capability))}.timings"
     while True:
         config = configure(trt, builder, inputs, largest, capability)
-        timings = None if is_rtx(trt) else attach_timings(config, timings_path)  # TensorRT-RTX times no kernels
         if (plan := builder.build_serialized_network(network, config)) is not None:
             break
         error = messages.failure("build the engine")
@@ -148,9 +142,6 @@ def build(
     messages.check_arithmetic()
     with replacing(path) as file:
         file.write(memoryview(plan))
-    if timings is not None:
-        with replacing(timings_path) as file:
-            file.write(memoryview(timings.serialize()))
     _own_mark(path).touch()
 
 

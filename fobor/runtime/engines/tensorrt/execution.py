@@ -1,101 +1,87 @@
-"""Running a chain of TensorRT engines: two workers of pinned buffers around one stream of compute."""
+"""Running a chain of TensorRT engines, each of which takes the outputs of the one before."""
 
 import math
-import threading
 from collections.abc import Sequence
-from queue import LifoQueue
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fobor.bundle.bundle import INPUT
+from fobor.bundle.storage import replacing
+from fobor.errors import check
 from fobor.runtime.engines.base import Outputs
+from fobor.runtime.engines.tensorrt.build import is_rtx
 from fobor.runtime.engines.tensorrt.messages import messages
-from fobor.runtime.engines.tensorrt.stage import Stage
-from fobor.runtime.gpu.cuda import Buffer, Context, Memory, Stream
+from fobor.runtime.gpu.cuda import Context, Memory, Stream
 from fobor.runtime.pixels import Pixels
 
-WORKERS = 2
-# Up to this batch size, launching the kernels costs more than running them, so they are replayed as a CUDA graph.
-LARGEST_GRAPHED = 8
 
+class Stage:
+    """One loaded engine. `inputs` and `outputs` give the shape of one photo's part of each tensor.
 
-def bytes_needed(stage: Stage, batch: int) -> int:
-    """The most device memory that running an engine takes, beyond its weights."""
-    tensors = (*stage.inputs.values(), *stage.outputs.values())
-    return stage.scratch_bytes + WORKERS * batch * sum(math.prod(row.shape) * row.dtype.itemsize for row in tensors)
-
-
-class _Worker:
-    """Buffers for one batch, and execution contexts for each batch size that gets a CUDA graph.
-
-    A graph is valid only while its contexts keep the shapes and addresses that it was captured with.
+    `kernels` is the file in which TensorRT-RTX keeps what it compiles for this engine on this GPU.
     """
 
+    def __init__(self, trt: Any, engine: Any, kernels: Path) -> None:
+        self._trt, self._engine, self._kernels = trt, engine, kernels
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        shapes = {name: tuple(engine.get_tensor_shape(name))[1:] for name in names}
+        check(all(min(shape, default=1) >= 0 for shape in shapes.values()), "TensorRT can't tell a tensor's shape.")
+        self.inputs = {name: shapes[name] for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT}
+        self.outputs = {name: shapes[name] for name in names if name not in self.inputs}
+        self.dtypes = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}
+        self.largest_batch: int = engine.get_tensor_profile_shape(next(iter(self.inputs)), 0)[2][0]
+        self._keep_alive: list[Any] = []
+
+    def new_context(self, tensors: dict[str, Memory]) -> Any:
+        """An execution context, with scratch memory of its own, that reads and writes these tensors."""
+        context = self._compiled_context() if is_rtx(self._trt) else self._engine.create_execution_context()
+        if context is None:
+            raise messages.failure("make an execution context")
+        if not all(context.set_tensor_address(name, tensors[name].address) for name in self.dtypes):
+            raise messages.failure("bind its tensors")
+        return context
+
+    def _compiled_context(self) -> Any:
+        """TensorRT-RTX compiles its kernels when it makes a context, unless they are in its runtime cache."""
+        config = self._engine.create_runtime_config()
+        self._keep_alive += [compiled := config.create_runtime_cache(), config]
+        # A cache that is damaged, or from another driver or GPU, is refused and leaves this one empty.
+        is_cached = self._kernels.exists() and compiled.deserialize(self._kernels.read_bytes())
+        config.set_runtime_cache(compiled)
+        context = self._engine.create_execution_context(config)
+        if not is_cached and (data := compiled.serialize()) is not None:
+            with suppress(OSError), replacing(self._kernels) as file:  # without it, the next start is only slower
+                file.write(memoryview(data))
+        return context
+
+
+class Worker:
+    """All that one batch needs: a stream, device memory for every tensor, and a context for each engine."""
+
     def __init__(self, cuda: Context, stages: Sequence[Stage], batch: int) -> None:
-        self.stream = Stream(cuda)
-        ends = stages[0].inputs | stages[-1].outputs
-        self.buffers = {name: Buffer(cuda, (batch, *row.shape), row.dtype) for name, row in ends.items()}
-        self.contexts: dict[int, list[Any]] = {}
-        self.graphs: dict[int, Any] = {}
-
-
-class Execution:
-    """Each engine's outputs are the next one's inputs of the same name, and never leave the device.
-
-    Only one worker computes at a time, while the other copies. So all share those tensors and one scratch memory.
-    """
-
-    def __init__(self, cuda: Context, stages: Sequence[Stage], batch: int) -> None:
-        self.cuda, self.stages = cuda, stages
-        self._computing = threading.Lock()
-        self._scratch = Memory(cuda, max(stage.scratch_bytes for stage in stages))
-        self._between = {
-            name: Memory(cuda, batch * math.prod(row.shape) * row.dtype.itemsize)
-            for stage in stages[:-1]
-            for name, row in stage.outputs.items()
+        self._cuda, self._stages, self._stream = cuda, stages, Stream(cuda)
+        sizes = {
+            name: math.prod(shape) * stage.dtypes[name].itemsize
+            for stage in stages
+            for name, shape in (stage.inputs | stage.outputs).items()
         }
-        self._workers: LifoQueue[_Worker] = LifoQueue()
-        for _ in range(WORKERS):
-            self._workers.put(_Worker(cuda, stages, batch))
+        self._tensors = {name: Memory(cuda, batch * size) for name, size in sizes.items()}
+        self._contexts = [stage.new_context(self._tensors) for stage in stages]
 
     def run(self, photos: Sequence[Pixels]) -> Outputs:
-        worker, rows, outputs = self._workers.get(), len(photos), self.stages[-1].outputs
-        try:
-            with self.cuda:
-                worker.stream.gather(photos, worker.buffers[INPUT])
-                with self._computing:
-                    try:
-                        self._compute(worker, rows)
-                    finally:  # an engine that started before a later one failed is still using the scratch memory
-                        worker.stream.wait()
-                for name in outputs:
-                    worker.stream.download(worker.buffers[name], rows)
-                worker.stream.wait()
-            return {name: worker.buffers[name].host[:rows].copy() for name in outputs}
-        finally:
-            self._workers.put(worker)
-
-    def _compute(self, worker: _Worker, rows: int) -> None:
-        if worker.graphs.get(rows) is not None:
-            worker.stream.replay(worker.graphs[rows])
-            return
-        messages.clear()
-        graphed = rows <= LARGEST_GRAPHED and not self.stages[0].captures_itself
-        contexts = self._contexts(worker, rows if graphed else 0)
-        for stage, context in zip(self.stages, contexts, strict=True):
-            if not all(context.set_input_shape(name, (rows, *row.shape)) for name, row in stage.inputs.items()):
-                raise messages.failure(f"take a batch of {rows}")
-
-        def enqueue() -> bool:
-            return all(context.execute_async_v3(int(worker.stream.handle)) for context in contexts)
-
-        if not enqueue():
-            raise messages.failure("run a batch")
-        if graphed and rows not in worker.graphs:
-            worker.stream.wait()  # the first run after a change of shape does work that must not be captured
-            worker.graphs[rows] = worker.stream.record(enqueue)
-
-    def _contexts(self, worker: _Worker, key: int) -> list[Any]:
-        if key not in worker.contexts:
-            memories = self._between | {name: buffer.device for name, buffer in worker.buffers.items()}
-            worker.contexts[key] = [stage.new_context(self._scratch, memories) for stage in self.stages]
-        return worker.contexts[key]
+        rows, stream, first, last = len(photos), self._stream, self._stages[0], self._stages[-1]
+        with self._cuda:
+            stream.gather(photos, first.inputs[INPUT][0], self._tensors[INPUT].address)
+            for stage, context in zip(self._stages, self._contexts, strict=True):
+                shaped = all(context.set_input_shape(name, (rows, *shape)) for name, shape in stage.inputs.items())
+                if not (shaped and context.execute_async_v3(int(stream.handle))):
+                    error = messages.failure("run a batch")
+                    stream.wait()  # work that is already queued still reads the photos
+                    raise error
+            return {
+                name: stream.download(self._tensors[name].address, (rows, *shape), last.dtypes[name])
+                for name, shape in last.outputs.items()
+            }

@@ -21,10 +21,8 @@ ALIGNMENT = 256
 
 @dataclass
 class Block:
-    """`device` is None for pinned host memory."""
-
     data: np.ndarray
-    device: int | None
+    device: int
 
 
 class HostDriver:
@@ -32,8 +30,9 @@ class HostDriver:
 
     def __init__(self, real):
         self.real, self.capacity, self.failed = real, 2**33, False
-        self.blocks, self.queues, self.stream_devices, self.capturing = {}, {}, {}, {}
+        self.blocks, self.queues, self.stream_devices = {}, {}, {}
         self.violations, self.copied, self.kernels = [], Counter(), None
+        self._running = threading.Lock()
         self._handles, self._thread = itertools.count(1), threading.local()
 
     def __getattr__(self, name):
@@ -47,7 +46,7 @@ class HostDriver:
             if not name.startswith(("cuInit", "cuDevice", "cuCtxPush")):
                 # All the others list CUDA_ERROR_INVALID_CONTEXT, for a thread with no current context.
                 self.require(self.device is not None, f"{name} needs a current context")
-            if self.failed and name not in ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemFree", "cuMemFreeHost"):
+            if self.failed and name not in ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemFree"):
                 # CUresult: after an illegal address, all further CUDA work in the process returns the same error.
                 return status.CUDA_ERROR_ILLEGAL_ADDRESS, None
             try:
@@ -69,14 +68,14 @@ class HostDriver:
         return (vars(self._thread).get("stack") or [None])[-1]
 
     def view(self, address, size, device):
-        """Memory that is allocated at this moment, on that device or for None in pinned host memory."""
+        """Memory that is allocated at this moment on that device."""
         block, start = self._block(address, size)
         self.require(block.device == device, f"the memory is on {block.device}, and should be on {device}")
         return block.data[start : start + size]
 
     def allocate(self, size, device):
         self.require(size > 0, "cuMemAlloc refuses a size of 0")
-        if device is not None and size > self._cuMemGetInfo():
+        if size > self.free_bytes():
             raise MemoryError
         spare = np.full(size + ALIGNMENT, 0xAB, np.uint8)
         data = spare[-spare.ctypes.data % ALIGNMENT :][:size]
@@ -85,7 +84,7 @@ class HostDriver:
 
     def enqueue(self, stream, work):
         self.require(self.stream_devices.get(stream) == self.device, "the stream belongs to another context")
-        self.capturing.get(stream, self.queues[stream]).append(work)
+        self.queues[stream].append(work)
 
     def _block(self, address, size):
         for base, block in self.blocks.copy().items():
@@ -93,21 +92,11 @@ class HostDriver:
                 return block, address - base
         return self.require(False, "the memory was never allocated, has been freed, or is too short")
 
-    def _copy(self, kind, target, source, size, stream, devices):
-        def work():
-            self.view(target, size, devices[0])[:] = self.view(source, size, devices[1])
-            self.copied[kind] += size
-
-        self.enqueue(stream, work)
-
     def _cuInit(self, flags):
         self.require(flags == 0, "cuInit takes the flags 0")
 
     def _cuDeviceGet(self, index):
         return index
-
-    def _cuDeviceGetAttribute(self, _attribute, _device):
-        return 0
 
     def _cuDevicePrimaryCtxRetain(self, device):
         return device
@@ -118,19 +107,14 @@ class HostDriver:
     def _cuCtxPopCurrent(self):
         return self._thread.stack.pop()
 
-    def _cuMemGetInfo(self):
+    def free_bytes(self):
         return self.capacity - sum(len(b.data) for b in self.blocks.copy().values() if b.device == self.device)
 
     def _cuMemAlloc(self, size):
         return self.allocate(size, self.device)
 
-    def _cuMemAllocHost(self, size):
-        return self.allocate(size, None)
-
     def _cuMemFree(self, address):
         del self.blocks[address]
-
-    _cuMemFreeHost = _cuMemFree
 
     def _cuStreamCreate(self, flags):
         # cuStreamBeginCapture: the legacy stream may not be used while a stream that blocks on it is captured.
@@ -143,40 +127,29 @@ class HostDriver:
         del self.stream_devices[stream]
 
     def _cuMemcpyHtoDAsync(self, target, source, size, stream):
-        self._copy("up", target, source, size, stream, (self.device, None))
+        """From pageable memory it returns once it has a copy of the source, and maybe before the target is written."""
+        staged, device = np.frombuffer(ctypes.string_at(source, size), np.uint8), self.device
+        self.enqueue(stream, lambda: np.copyto(self.view(target, size, device), staged))
+        self.copied["up"] += size
 
     def _cuMemcpyDtoHAsync(self, target, source, size, stream):
-        self._copy("down", target, source, size, stream, (None, self.device))
+        device = self.device
+        self.enqueue(stream, lambda: ctypes.memmove(target, self.view(source, size, device).ctypes.data, size))
+        self.copied["down"] += size
 
     def _cuMemcpyAsync(self, target, source, size, stream):
         """It infers from each address where that lies."""
-        devices = [self._block(address, size)[0].device for address in (target, source)]
-        self._copy("within" if devices[0] == devices[1] else "across", target, source, size, stream, devices)
+        to, at = (self._block(address, size)[0].device for address in (target, source))
+        self.enqueue(stream, lambda: np.copyto(self.view(target, size, to), self.view(source, size, at)))
+        self.copied["within" if to == at else "across"] += size
 
     def _cuStreamSynchronize(self, stream):
-        # CUresult, at CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED.
-        self.require(stream not in self.capturing, "a stream can't be waited for while it is captured")
-        while self.queues[stream]:
-            self.queues[stream].pop(0)()
+        with self._running:
+            while self.queues[stream]:
+                self.queues[stream].pop(0)()
 
-    def _cuStreamBeginCapture(self, stream, _mode):
-        self.require(stream not in self.capturing, "cuStreamBeginCapture: the stream is captured already")
-        self.capturing[stream] = []
-
-    def _cuStreamEndCapture(self, stream):
-        return self.capturing.pop(stream)
-
-    def _cuGraphInstantiate(self, graph, _flags):
-        return graph
-
-    def _cuGraphLaunch(self, graph, stream):
-        for work in graph:
-            self.enqueue(stream, work)
-
-    def _cuGraphDestroy(self, _graph):
-        """The executable graph outlives the one that it was made from."""
-
-    _cuGraphExecDestroy = _cuModuleUnload = _cuGraphDestroy
+    def _cuModuleUnload(self, _module):
+        """The kernels are the host's."""
 
     def _cuModuleLoadData(self, image):
         self.require(bytes(image[:4]) == b"\x7fELF", "cuModuleLoadData needs a compiled module")

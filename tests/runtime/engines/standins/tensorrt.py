@@ -7,6 +7,7 @@ TensorRT-RTX 1.7. Every call is also held to the signature of whichever real bin
 import importlib
 import json
 import re
+import weakref
 from enum import Enum, IntEnum
 from types import SimpleNamespace
 
@@ -15,7 +16,6 @@ import onnx
 
 from fobor.runtime.engines.onnxruntime import import_onnxruntime
 from fobor.runtime.engines.tensorrt import build
-from tests.runtime.engines.standins.driver import ALIGNMENT
 
 REAL = next(map(importlib.import_module, build.installed()), None)
 ONLY_IN_RTX = ("create_runtime_config", "num_compute_capabilities", "set_compute_capability")
@@ -59,7 +59,6 @@ class TensorRt:
     BuilderFlag = Enum("BuilderFlag", "TF32")
     TensorIOMode = Enum("TensorIOMode", "INPUT OUTPUT")
     NetworkDefinitionCreationFlag = IntEnum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": 1})
-    ExecutionContextAllocationStrategy = Enum("Strategy", "STATIC USER_MANAGED")
     ILogger = type("ILogger", (), {"Severity": Severity})
     nptype = staticmethod(lambda dtype: dtype)
 
@@ -69,7 +68,6 @@ class TensorRt:
         self.built, self.loaded, self.enqueued, self.compiled = [], [], 0, 0
         if rtx:
             self.ComputeCapability = Enum("ComputeCapability", "CURRENT SM80 SM89")
-            self.CudaGraphStrategy = Enum("CudaGraphStrategy", "WHOLE_GRAPH_CAPTURE")
 
     def Builder(self, logger):
         self.logger = logger
@@ -107,7 +105,7 @@ class Network:
 
 class Config:
     def __init__(self, trt):
-        self.trt, self.flags, self.profile, self.timings = trt, {trt.BuilderFlag.TF32}, {}, None
+        self.trt, self.flags, self.profile = trt, {trt.BuilderFlag.TF32}, {}
         self.clear_flag, self.num_compute_capabilities = self.flags.remove, 0
 
     def add_optimization_profile(self, profile):
@@ -116,13 +114,6 @@ class Config:
 
     def set_compute_capability(self, _capability, index):
         return 0 <= index < self.num_compute_capabilities
-
-    def create_timing_cache(self, saved):
-        return Checked(SimpleNamespace(saved=saved, serialize=lambda: b"timings"), "ITimingCache", self.trt)
-
-    def set_timing_cache(self, cache, _ignore_mismatch):
-        """It fails for a cache from another device."""
-        return cache.standin.saved in (b"", b"timings") or self.trt.refuse("Timing cache header mismatch.")
 
 
 class Builder:
@@ -189,13 +180,14 @@ class Engine:
     def create_runtime_config(self):
         return Checked(RuntimeConfig(self.trt), "IRuntimeConfig", self.trt)
 
-    def create_execution_context(self, setup):
-        if isinstance(setup, Checked):  # the sample api_usage.py of TensorRT-RTX: kernels are compiled in this call
-            cache, setup = setup.standin.cache, setup.standin.strategy
-            self.trt.compiled += not cache.kernels
-            cache.kernels = b"kernels"
-        self.trt.driver.require(setup.name == "USER_MANAGED", "a context would take scratch memory of its own")
-        return Checked(Context(self), "IExecutionContext", self.trt)
+    def create_execution_context(self, config=None):
+        if config:  # the sample api_usage.py of TensorRT-RTX: kernels are compiled in this call
+            self.trt.compiled += not config.standin.cache.kernels
+            config.standin.cache.kernels = b"kernels"
+        try:
+            return Checked(Context(self), "IExecutionContext", self.trt)
+        except MemoryError:
+            return self.trt.refuse("Error Code 2: OutOfMemory (Requested size was too large.)", None)
 
 
 class RuntimeCache:
@@ -212,10 +204,7 @@ class RuntimeCache:
 
 class RuntimeConfig:
     def __init__(self, trt):
-        self.trt, self.cache, self.strategy = trt, RuntimeCache(), trt.ExecutionContextAllocationStrategy.STATIC
-
-    def set_execution_context_allocation_strategy(self, strategy):
-        self.strategy = strategy
+        self.trt, self.cache = trt, RuntimeCache()
 
     def create_runtime_cache(self):
         return Checked(RuntimeCache(), "IRuntimeCache", self.trt)
@@ -228,21 +217,16 @@ class RuntimeConfig:
 class Context:
     def __init__(self, engine):
         self.engine, self.trt, self.require = engine, engine.trt, engine.trt.driver.require
-        self.rows, self.addresses, self.scratch, self.settled = {}, {}, None, False
+        self.rows, self.addresses, self.queued, driver = {}, {}, False, engine.trt.driver
+        weakref.finalize(self, driver.blocks.pop, driver.allocate(engine.device_memory_size_v2, engine.device))
 
     def set_input_shape(self, name, shape):
         self.require(isinstance(shape, tuple | list), "set_input_shape takes a tuple or a list")
         least, _, most = self.engine.profile[name]
         if not all(low <= size <= high for low, size, high in zip(least, shape, most, strict=True)):
             return self.trt.refuse("Set dimension is outside of the profile.")
-        self.settled &= self.rows.get(name) == shape[0]
         self.rows[name] = shape[0]
         return True
-
-    def set_device_memory(self, address, size):
-        self.require(address % ALIGNMENT == 0, "set_device_memory: the memory must be aligned to 256 bytes")
-        self.require(size >= self.engine.device_memory_size_v2, "set_device_memory: less than device_memory_size_v2")
-        self.scratch = address, size
 
     def set_tensor_address(self, name, address):
         self.require(type(address) is int, "set_tensor_address takes a plain int in 10.3")
@@ -254,16 +238,12 @@ class Context:
         self.require(type(stream) is int and stream, "execute_async_v3 takes a stream that is not the default one")
         self.require(driver.device == engine.device, "an engine runs on the device that it was loaded on")
         self.require(set(self.rows) == set(engine.profile), "every input's shape must be set")
-        self.require(self.scratch and set(self.addresses) == set(engine.examples), "some memory is not set")
-        # NVIDIA's guide to CUDA graphs: the first run after a change of shape does work that can't be captured.
-        self.require(self.settled or stream not in driver.capturing, "captured before a run at this shape")
-        # IExecutionContext.device_memory: it is in use until the work is complete, and no other context may share it.
-        others = [work for other, queue in driver.queues.copy().items() if other != stream for work in queue.copy()]
-        self.require(self.scratch not in [getattr(work, "scratch", None) for work in others], "scratch is in use")
+        self.require(set(self.addresses) == set(engine.examples), "some memory is not set")
+        self.require(not self.queued, "a context runs one batch at a time")
         if self.trt.fault:
             return self.trt.refuse(self.trt.fault)
         self.trt.enqueued += 1
-        self.settled, (rows,) = True, set(self.rows.values())
+        self.queued, (rows,) = True, set(self.rows.values())
 
         def tensor(name):
             example = engine.examples[name]
@@ -271,13 +251,10 @@ class Context:
             return memory.view(example.dtype).reshape(rows, *example.shape[1:])
 
         def work():
-            # The same guide: a captured graph is valid only while its context keeps its shapes.
-            self.require(set(self.rows.values()) == {rows}, "the context's shapes changed under a graph")
-            driver.view(*self.scratch, engine.device)
+            self.queued = False
             values = engine.session.run(engine.outputs, {name: tensor(name) for name in engine.profile})
             for name, value in zip(engine.outputs, values, strict=True):
                 tensor(name)[:] = value
 
-        work.scratch = self.scratch
         driver.enqueue(stream, work)
         return True
