@@ -9,8 +9,9 @@ from PIL import Image
 
 from fobor.errors import FoborError
 
-# What decoding and the steps after it take for each pixel, at 8 bits and at more.
-BYTES_A_PIXEL, BYTES_A_DEEP_PIXEL = 16, 48
+# What decoding and the steps after it take for each pixel, at 8 bits and at more. JPEG 2000 is decoded in
+# 32 bits, so it counts as deep. `python -m bench.decoding memory` measures these.
+BYTES_A_PIXEL, BYTES_A_DEEP_PIXEL = 20, 40
 # The bytes that the photo being decoded may use. A pool sets it.
 allowance: ContextVar[float] = ContextVar("allowance", default=math.inf)
 
@@ -25,6 +26,7 @@ class NeedsMemoryError(FoborError):
 
 def check_memory(image: Image.Image, full_size: tuple[int, int], is_deep: bool) -> None:
     """`image` is open and not yet loaded. A JPEG may already be set to decode at less than its `full_size`."""
+    is_deep = is_deep or image.format == "JPEG2000"
     needed = image.width * image.height * (BYTES_A_DEEP_PIXEL if is_deep else BYTES_A_PIXEL)
     if image.info.get("progressive"):  # such a JPEG keeps two bytes for each sample, at any scale
         needed += 2 * len(image.getbands()) * math.prod(full_size)
