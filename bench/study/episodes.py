@@ -161,7 +161,7 @@ class Episode:
         force = self.settings(training).force if training.method == "fa" else 0.0
         spec = HeadSpec("", len(self.names), (), logit_scale=clip.logit_scale, force=force)
         head = unfitted_head(score, spec, tensors, clip.spec.outputs)
-        head = Head(replace(head.spec, terms=tuple(t for t in head.spec.terms if t in (terms or [t]))), head.tensors)
+        head = Head.of(replace(head.spec, terms=tuple(t for t in head.spec.terms if t in (terms or [t]))), head.tensors)
         shots = self.folded(training)
         examples = [Row(self.features.key(photo), photo, role=Role.UNKNOWN) for photo in self.taken[self.misfiled :]]
         sources = Sources(

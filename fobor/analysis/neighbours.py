@@ -8,7 +8,6 @@ import numpy as np
 from fobor.calib.support import Role, Support
 from fobor.head.forward import Head
 from fobor.head.ops import NUMPY
-from fobor.head.scores import spaces_of
 from fobor.head.spaces import space_input
 from fobor.head.spec import Arrays
 from fobor.head.terms import local
@@ -32,10 +31,10 @@ def neighbours(features: Arrays, head: Head, support: Support, classes: Sequence
 
     def cosines(space: str) -> np.ndarray:
         sides = photos.spaces[space], space_input(NUMPY, features, space)
-        held, own = (NUMPY.unit(whiten(x, head.tensors, space)) for x in sides)
+        held, own = (NUMPY.unit(whiten(x, head.spaces[space])) for x in sides)
         return held @ own[0]
 
-    likeness = np.mean([cosines(space) for space in spaces_of(head.spec.terms) if space != local.SPACE], 0)
+    likeness = np.mean([cosines(space) for space in head.spaces if space != local.SPACE], 0)
     order = np.argsort(-likeness)
     return [
         Neighbour(

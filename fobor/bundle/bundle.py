@@ -164,7 +164,7 @@ class Bundle:
         return Support.load(self.path(SUPPORT))
 
     def head(self) -> Head:
-        return Head(msgspec.convert(self.manifest.head, HeadSpec), load_file(self.path(HEAD_WEIGHTS)))
+        return Head.of(msgspec.convert(self.manifest.head, HeadSpec), load_file(self.path(HEAD_WEIGHTS)))
 
     @property
     def graph_id(self) -> str:

@@ -13,7 +13,8 @@ from fobor.head.forward import Head, class_terms
 from fobor.head.ops import NUMPY
 from fobor.head.scores import spaces_of
 from fobor.head.spaces import place
-from fobor.head.spec import UNKNOWN, Arrays, Evidence, Examples
+from fobor.head.spec import Arrays, Examples, TermInputs
+from fobor.head.tensors import Space
 from fobor.head.terms import TERMS, local
 from fobor.head.whitening import fit_whitening, whiten
 
@@ -30,22 +31,23 @@ ROWS_AT_ONCE = 128
 
 def fit_terms(head: Head, support: Support) -> Head:
     """The head with its whitening and its terms' tensors fitted on all the rows of `support`."""
-    tensors, known = dict(head.tensors), support.labels != UNKNOWN
-    for space in spaces_of(head.spec.terms):
-        x = support.spaces[space]
-        if space == local.SPACE:  # an augmented view's blur and tint would pass for good
-            examples = Examples(x[support.views == 0], support.labels[support.views == 0])
+    spaces = {}
+    for name in spaces_of(head.spec.terms):
+        examples, space = Examples(support.spaces[name], support.labels, np.ones(len(support))), Space()
+        if name == local.SPACE:  # an augmented view's blur and tint would pass for good
+            examples = Examples(*(column[support.views == 0] for column in examples))
         else:
-            tensors |= _named(space, fit_whitening(x[known], support.labels[known]))
-            examples = Examples(whiten(x, tensors, space), support.labels)
-        for term in (TERMS[name] for name in head.spec.terms):
-            if term.space == space and term.fit:
-                tensors |= _named(space, term.fit(examples, head.spec))
-    return Head(head.spec, tensors)
+            space = Space.read(_as_stored(fit_whitening(examples.known()).stored()))
+            examples = examples._replace(x=whiten(examples.x, space))
+        for term in (TERMS[term] for term in head.spec.terms):
+            if term.space == name and term.fit:
+                space = replace(space, **_as_stored(term.fit(examples, head.spec)))
+        spaces[name] = space
+    return replace(head, spaces=spaces)
 
 
-def _named(space: str, arrays: Arrays) -> Arrays:
-    return {f"{space}_{name}": np.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
+def _as_stored(arrays: Arrays) -> Arrays:
+    return {name: np.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
 
 
 def terms_of(head: Head, support: Support) -> np.ndarray:
@@ -53,15 +55,15 @@ def terms_of(head: Head, support: Support) -> np.ndarray:
     spec, batches = head.spec, np.array_split(np.arange(len(support)), -(-len(support) // ROWS_AT_ONCE))
     placed = {
         space: np.concatenate(
-            [place(NUMPY, support.spaces[space][rows], head.tensors, space, spec.classes) for rows in batches]
+            [place(NUMPY, support.spaces[space][rows], head.spaces[space], space, spec.classes) for rows in batches]
         )
         for space in spaces_of(spec.terms)
     }
-    evidence = Evidence(NUMPY, spec, head.tensors, placed)
+    inputs = TermInputs(NUMPY, spec, head.model, head.spaces, placed)
     measured = {
-        name: TERMS[name].measure(evidence) if TERMS[name].space else support.measured[name] for name in head.spec.terms
+        name: TERMS[name].measure(inputs) if TERMS[name].space else support.measured[name] for name in head.spec.terms
     }
-    return class_terms(NUMPY, measured, head.tensors)
+    return class_terms(NUMPY, measured, head.model)
 
 
 @dataclass(frozen=True)

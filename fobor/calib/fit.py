@@ -14,7 +14,7 @@ from fobor.calib.cross_fitting import Splitter, fit_terms, terms_of
 from fobor.calib.fusion import fit_fusion
 from fobor.calib.outliers import centre_and_deviation, find_suspects
 from fobor.calib.support import Role, Support
-from fobor.head.forward import Head, ScoreOutput, weigh
+from fobor.head.forward import Head, ScoreOutput, fuse
 from fobor.head.ops import NUMPY
 from fobor.head.scores import SCORES
 from fobor.head.spaces import SPACES
@@ -78,7 +78,7 @@ def fit(
     if SCORES[head.spec.score].weighted:
         head = head if keep_head else _unfitted(head, support, terms or SCORES[head.spec.score].terms)
         head, rows, values, suspects = _fit_weighted(splitter, head, keep_suspects, keep_head)
-        held_out = weigh(NUMPY, values, head.tensors).served(NUMPY)
+        held_out = fuse(NUMPY, values, head.fusion).served(NUMPY)
         source = "cross-fitted" if splitter.can_hold_out else "views"
         if splitter.can_hold_out and head.spec.classes > 1:
             held_out["score"] += _handicaps(support, rows, held_out["score"])
@@ -114,7 +114,7 @@ def fit(
 def outputs_of(head: Head, support: Support) -> dict[str, np.ndarray]:
     """What the served graph gives for the photos of some rows."""
     if SCORES[head.spec.score].weighted:
-        return weigh(NUMPY, terms_of(head, support), head.tensors).served(NUMPY)
+        return fuse(NUMPY, terms_of(head, support), head.fusion).served(NUMPY)
     terms = NUMPY.stack([support.measured[name] for name in head.spec.terms])
     return ScoreOutput(terms, support.measured["logits"] * head.spec.logit_scale).served(NUMPY)
 
@@ -152,7 +152,7 @@ def _fit_weighted(
         unknown = terms[support.roles[rows] == Role.UNKNOWN]
         weights = fit_fusion(terms[known], labels[known], head.spec.terms, given, unknown)
         tensors = {name: array.astype(np.float32) for name, array in weights.items()}
-        head = fit_terms(Head(head.spec, head.tensors | tensors), support[learned])
+        head = fit_terms(Head.of(head.spec, head.tensors | tensors), support[learned])
     return head, rows, terms, suspects
 
 
@@ -178,7 +178,7 @@ def _unfitted(head: Head, support: Support, terms: Collection[str]) -> Head:
         return name in support.measured and texts > term.discriminates
 
     spec = replace(head.spec, terms=tuple(filter(usable, terms)))
-    return Head(spec, {name: x for name, x in head.tensors.items() if name.partition("_")[0] not in SPACES})
+    return Head.of(spec, {name: x for name, x in head.tensors.items() if name.partition("_")[0] not in SPACES})
 
 
 def _without_resembled(support: Support) -> Support:

@@ -124,7 +124,7 @@ def unfitted_head(score: str, spec: HeadSpec, tensors: Arrays, outputs: tuple[st
             terms = tuple(name for name in terms if name != "prompt")
     needed = {"projection", "bias", "text", "generic", *(need for name in terms for need in TERMS[name].needs)}
     kept = {name: x for name, x in tensors.items() if name in needed or (name == "frozen" and spec.force)}
-    return Head(replace(spec, score=score, terms=terms, constants=constants_of(terms)), kept)
+    return Head.of(replace(spec, score=score, terms=terms, constants=constants_of(terms)), kept)
 
 
 def _flatters(tensors: Arrays) -> bool:

@@ -105,7 +105,7 @@ class Sources:
             "ASH needs activations that are never negative, and this backbone's are signed. Use --react.",
         )
         levels = clip_levels(activations, options.react, options.react_level, options.bats)
-        return Head(head.spec, head.tensors | {name: x.astype(np.float32) for name, x in levels.items()})
+        return Head.of(head.spec, head.tensors | {name: x.astype(np.float32) for name, x in levels.items()})
 
     def support(
         self, head: Head, store: FeatureStore, fold_texts: np.ndarray | None, rows: Sequence[Row] | None = None
@@ -122,7 +122,7 @@ class Sources:
         def part(fold: int, members: list[Row]) -> Support:
             text = {} if fold_texts is None or fold < 0 else {"text": fold_texts[fold]}
             return support_of(
-                members, stored_features(store, members), Head(head.spec, head.tensors | text), head.spec.terms
+                members, stored_features(store, members), Head.of(head.spec, head.tensors | text), head.spec.terms
             )
 
         return reduce(add, (part(fold, members) for fold, members in by_prompts.items()))

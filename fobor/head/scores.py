@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from fobor.errors import choose
 from fobor.head.spaces import SPACES
 from fobor.head.terms import TERMS
 
@@ -50,7 +51,7 @@ SCORES = {
 
 def spaces_of(terms: Iterable[str]) -> list[str]:
     """The feature spaces that these terms compare photos in."""
-    return list(dict.fromkeys(space for name in terms if (space := TERMS[name].space)))
+    return list(dict.fromkeys(space for name in terms if (space := choose(TERMS, name, "term").space)))
 
 
 def reads(terms: Collection[str]) -> set[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from fobor.head.ops import Array, Ops
+from fobor.head.tensors import Space
 from fobor.head.terms import local
 from fobor.head.whitening import whiten
 
@@ -17,6 +18,6 @@ def space_input(ops: Ops, features: Mapping[str, Array], space: str) -> Array:
     return x[:, 0] if space == local.SPACE else ops.reshape(ops.unit(ops.mean(x, 1)), -1)
 
 
-def place(ops: Ops, x: Array, fitted: Mapping[str, Array], space: str, classes: int) -> Array:
+def place(ops: Ops, x: Array, fitted: Space, space: str, classes: int) -> Array:
     """A whole photo is whitened: [B, d]. A patch is placed by its distance from each class: [B, P, C]."""
-    return local.distances(ops, x, fitted, classes) if space == local.SPACE else whiten(x, fitted, space)
+    return local.distances(ops, x, fitted.bank, classes) if space == local.SPACE else whiten(x, fitted)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fobor.head.ops import Array, Ops
+from fobor.head.tensors import ModelTensors, Space
 
 Arrays = dict[str, np.ndarray]
 
@@ -31,12 +32,13 @@ class HeadSpec:
     constants: dict[str, float] = field(default_factory=dict)
 
 
-class Evidence(NamedTuple):
+class TermInputs(NamedTuple):
     """All that a term may read. While a head is being fitted, the last three are absent."""
 
     ops: Ops
     spec: HeadSpec
-    fitted: Mapping[str, Array]  # the head's tensors
+    model: ModelTensors
+    spaces: Mapping[str, Space]
     placed: Mapping[str, Array]  # the photos in each feature space, as `spaces.place` gives them
     features: Mapping[str, Array] = {}  # the encoder's outputs, each [B, V, ...]
     embedding: Array = None  # [B, D]: CLIP's unit feature, or a classifier's logits, averaged over the views
@@ -44,10 +46,17 @@ class Evidence(NamedTuple):
 
 
 class Examples(NamedTuple):
-    """What a term is fitted on: whitened features [N, d] or patches [N, P, W], with classes or UNKNOWN."""
+    """What a term is fitted on: whitened features [N, d] or patches [N, P, W], with classes or UNKNOWN.
+
+    Near copies of one picture share a weight of 1.
+    """
 
     x: np.ndarray
     labels: np.ndarray
+    weights: np.ndarray
+
+    def known(self) -> Examples:
+        return Examples(*(column[self.labels != UNKNOWN] for column in self))
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ class Term:
     classes apart, so it says nothing about a lone class. A `tempered` one follows the temperature.
     """
 
-    measure: Callable[[Evidence], Array]
+    measure: Callable[[TermInputs], Array]
     space: str | None = None
     fit: Callable[[Examples, HeadSpec], Arrays] | None = None
     needs: tuple[str, ...] = ()

@@ -153,7 +153,7 @@ def trace(head: Head, example: Mapping[str, np.ndarray]) -> onnx.GraphProto:
     """A graph from the features in `example` to all of the head's outputs. A stored tensor is named "head.NAME"."""
     tracer = Tracer(head.tensors)
     inputs = {name: Value(tracer, name, values) for name, values in example.items()}
-    outputs = forward(tracer, head.spec, head.tensors, inputs)
+    outputs = forward(tracer, head, inputs)
     for name, value in outputs.items():
         tracer.nodes.append(helper.make_node("Identity", [value.name], [name], f"head.{name}_output"))
     described = (

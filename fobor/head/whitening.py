@@ -3,11 +3,11 @@
 The classes share one covariance, which is shrunk toward a sphere because there are far fewer photos than channels.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from fobor.head.ops import Array
+from fobor.head.spec import Examples
+from fobor.head.tensors import Space
 
 # How far the covariance is drawn toward a sphere, and each channel's variance toward the mean one.
 SHRINKAGE = 0.85
@@ -15,18 +15,19 @@ CHANNEL_FLOOR = 0.3
 MAX_AXES = 256
 
 
-def class_means(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def class_means(x: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Labels run from 0 with no gap. [N, d] -> [C, d]."""
-    order = np.argsort(labels, kind="stable")
-    counts = np.bincount(labels)
-    return (np.add.reduceat(x[order], np.cumsum(counts) - counts) / counts[:, None]).astype(x.dtype)
+    weights = np.ones(len(x)) if weights is None else weights
+    shares = (weights / np.bincount(labels, weights)[labels]).astype(x.dtype)
+    order, counts = np.argsort(labels, kind="stable"), np.bincount(labels)
+    return np.add.reduceat((x * shares[:, None])[order], np.cumsum(counts) - counts)
 
 
-def fit_whitening(x: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-    """The `centre`, `gain` and `axes` that `whiten` uses."""
-    means = class_means(x, labels)
+def fit_whitening(known: Examples) -> Space:
+    x, labels, weights = known
+    means = class_means(x, labels, weights)
     # A class of thousands counts for no more than a class of 64 in the shape of the spread.
-    weights = np.minimum(1, 64 / np.bincount(labels))[labels]
+    weights = weights * np.minimum(1, 64 / np.bincount(labels, weights))[labels]
     residuals = (x - means[labels]) * np.sqrt(weights / weights.sum())[:, None].astype(x.dtype)
     variances = np.square(residuals).sum(0) + 1e-12
     gain = (variances + CHANNEL_FLOOR * variances.mean()) ** -0.5
@@ -37,10 +38,9 @@ def fit_whitening(x: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     spreads, vectors = spreads[-MAX_AXES:].clip(1e-8), vectors[:, -MAX_AXES:]
     axes = residuals.T @ vectors / np.sqrt(spreads) if wide else vectors
     kept = (1 + (1 - SHRINKAGE) / SHRINKAGE * spreads * x.shape[1]) ** -0.5
-    return {"centre": means.mean(0), "gain": gain, "axes": axes * np.sqrt(1 - kept)}
+    return Space(means.mean(0), gain, axes * np.sqrt(1 - kept))
 
 
-def whiten(x: Array, fitted: Mapping[str, Array], space: str) -> Array:
-    x = (x - fitted[f"{space}_centre"]) * fitted[f"{space}_gain"]
-    axes = fitted[f"{space}_axes"]
-    return x - (x @ axes) @ axes.T
+def whiten(x: Array, space: Space) -> Array:
+    x = (x - space.centre) * space.gain
+    return x - (x @ space.axes) @ space.axes.T

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fobor.head.forward import forward
+from fobor.head.forward import Head, forward
 from fobor.head.ops import Array, Ops
 from fobor.head.spec import HeadSpec
 
@@ -62,4 +62,4 @@ class HeadModule(nn.Module):
             self.register_buffer(name, tensor.clone())
 
     def forward(self, **features: Tensor) -> dict[str, Tensor]:
-        return forward(TORCH, self.spec, {name: getattr(self, name) for name in self.names}, features)
+        return forward(TORCH, Head.of(self.spec, {name: getattr(self, name) for name in self.names}), features)

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from fobor.calib.support import Row, Support
-from fobor.head.forward import Head, gather_evidence
+from fobor.head.forward import Head, term_inputs
 from fobor.head.ops import NUMPY
-from fobor.head.scores import SCORES
 from fobor.head.spaces import SPACES, space_input
 from fobor.head.spec import Arrays
 from fobor.head.terms import TERMS
@@ -34,7 +33,7 @@ def support_of(rows: Sequence[Row], batches: Iterable[Arrays], head: Head, terms
         present = [space for space, output in SPACES.items() if output in features]
         # Rounded as a bundle stores them, so that fitting again from the bundle gives the same head.
         spaces.append({space: space_input(NUMPY, features, space).astype(np.float16) for space in present})
-        evidence = gather_evidence(NUMPY, head.spec, head.tensors, features)
-        logits = {} if SCORES[head.spec.score].weighted else {"logits": evidence.logits}
-        measured.append({name: TERMS[name].measure(evidence) for name in fixed} | logits)
+        inputs = term_inputs(NUMPY, head, features)
+        logits = {} if head.learns else {"logits": inputs.logits}
+        measured.append({name: TERMS[name].measure(inputs) for name in fixed} | logits)
     return Support.of(rows, {name: x.astype(np.float32) for name, x in joined(spaces).items()}, joined(measured))

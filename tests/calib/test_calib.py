@@ -98,12 +98,12 @@ def test_with_two_classes_telling_them_apart_earns_no_weight_over_distance():
 def test_whitening_damps_the_direction_in_which_a_class_varies(rows):
     random, labels = np.random.default_rng(0), np.arange(rows) % 2
     x = 0.1 * random.normal(size=(rows, 64)) + random.normal(size=(rows, 1))
-    fitted = fit_whitening(x, labels)
-    along, across = np.stack([np.ones(64), np.resize([1, -1], 64)]) @ (np.eye(64) - fitted["axes"] @ fitted["axes"].T)
+    fitted = fit_whitening(Examples(x, labels, np.ones(rows)))
+    along, across = np.stack([np.ones(64), np.resize([1, -1], 64)]) @ (np.eye(64) - fitted.axes @ fitted.axes.T)
     assert np.linalg.norm(along) < 0.4 * np.linalg.norm(across)
 
 
 def test_anchors_are_bounded_and_spare_small_classes():
     labels = np.repeat([0, 1], [3, 3000])
-    _, kept = choose_anchors(Examples(np.random.default_rng(0).normal(size=(3003, 16)), labels))
+    _, kept = choose_anchors(Examples(np.random.default_rng(0).normal(size=(3003, 16)), labels, np.ones(3003)))
     assert np.bincount(kept).tolist() == [3, MAX_ANCHORS - 3]

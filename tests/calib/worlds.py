@@ -49,7 +49,7 @@ class World:
 
     def fit(self, support, goal=None, **options):
         spec = HeadSpec("fused", self.classes, (), constants=constants_of(SCORES["fused"].terms))
-        return fit(support, Head(spec, {}), list(map(str, range(self.classes))), goal or Goal(), **options)
+        return fit(support, Head.of(spec, {}), list(map(str, range(self.classes))), goal or Goal(), **options)
 
     def passing(self, fitted, x):
         scores = scored_by(fitted.head, self.support(x, 0, Role.SITE)).scores

@@ -10,7 +10,8 @@ import fobor
 from fobor import Detector, FoborError
 from fobor.bundle.bundle import Bundle
 from fobor.head.ops import NUMPY
-from fobor.head.spec import Evidence, Examples, HeadSpec
+from fobor.head.spec import Examples, HeadSpec, TermInputs
+from fobor.head.tensors import ModelTensors
 from fobor.head.terms import local
 from fobor.runtime.regions import worst_box
 from tests.helpers import photo, read_csv
@@ -98,12 +99,14 @@ def test_the_formula_and_a_bank_that_stays_bounded_and_keeps_rare_patches(monkey
     patches[17, 5] = rare = np.eye(16)[0]
     monkeypatch.setattr(local, "MAX_PATCHES", 100)
     spec = HeadSpec("fused", 1, ("local",), constants=dict(local.TERM.constants))
-    bank = local.TERM.fit(Examples(patches, np.zeros(20, int)), spec)["bank"]
+    bank = local.TERM.fit(Examples(patches, np.zeros(20, int), np.ones(20)), spec)["bank"]
     assert (bank.shape, (bank @ rare).max()) == ((100, 16), 1)
-    placed = {"local": local.distances(NUMPY, patches[:3], {"local_bank": bank}, 1)}
+    placed = {"local": local.distances(NUMPY, patches[:3], bank, 1)}
     worst = [sorted(min(1 - patch @ kept for kept in bank) for patch in one)[-2:] for one in patches[:3]]
     np.testing.assert_allclose(
-        local.TERM.measure(Evidence(NUMPY, spec, {}, placed))[:, 0], -np.log(np.mean(worst, 1)), atol=1e-3
+        local.TERM.measure(TermInputs(NUMPY, spec, ModelTensors(), {}, placed))[:, 0],
+        -np.log(np.mean(worst, 1)),
+        atol=1e-3,
     )
 
 

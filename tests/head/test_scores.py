@@ -33,12 +33,12 @@ def in_torch(spec, tensors, features):
 
 
 def in_numpy(spec, tensors, features):
-    return torch.tensor(Head(spec, arrays(tensors))(arrays(features))["score"])
+    return torch.tensor(Head.of(spec, arrays(tensors))(arrays(features))["score"])
 
 
 def in_onnx(spec, tensors, features):
     """Traced on two photos and run on five."""
-    graph = trace(Head(spec, arrays(tensors)), {name: x[:2] for name, x in arrays(features).items()})
+    graph = trace(Head.of(spec, arrays(tensors)), {name: x[:2] for name, x in arrays(features).items()})
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=9)
     onnx.checker.check_model(model, full_check=True)
     session = import_onnxruntime().InferenceSession(model.SerializeToString())

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from fobor.head.ops import NUMPY, Array, Ops
-from fobor.head.spec import UNKNOWN, Arrays, Evidence, Examples, HeadSpec, Term
+from fobor.head.spec import UNKNOWN, Arrays, Examples, HeadSpec, Term, TermInputs
 from fobor.head.whitening import class_means
 
 RIDGE = 0.1
@@ -21,15 +21,15 @@ def _kernel(ops: Ops, x: Array, anchors: Array, spec: HeadSpec) -> Array:
     return ops.exp(spec.constants["kernel_sharpness"] * (ops.unit(x) @ anchors.T - 1))
 
 
-def _votes(space: str, evidence: Evidence) -> Array:
-    anchors, votes = evidence.fitted[f"{space}_anchors"], evidence.fitted[f"{space}_votes"]
-    return _kernel(evidence.ops, evidence.placed[space], anchors, evidence.spec) @ votes
+def _votes(space: str, inputs: TermInputs) -> Array:
+    anchors, votes = inputs.spaces[space].anchors, inputs.spaces[space].votes
+    return _kernel(inputs.ops, inputs.placed[space], anchors, inputs.spec) @ votes
 
 
-def choose_anchors(examples: Examples) -> Examples:
-    """The examples themselves, or where they are too many to ship, the means of clusters of them."""
+def choose_anchors(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """The anchors and their labels: the examples, or where they are too many to ship, the means of their clusters."""
     if len(examples.x) <= MAX_ANCHORS:
-        return examples
+        return examples.x, examples.labels
     labels, counts = np.unique(examples.labels, return_counts=True)
     share = max((size for size in range(1, MAX_ANCHORS) if np.minimum(counts, size).sum() <= MAX_ANCHORS), default=1)
     parts = []
@@ -37,7 +37,7 @@ def choose_anchors(examples: Examples) -> Examples:
         x = examples.x[examples.labels == label]
         seeds = NUMPY.unit(x[np.linspace(0, len(x) - 1, min(share, len(x))).astype(int)])
         parts.append(class_means(x, np.unique((x @ seeds.T).argmax(1), return_inverse=True)[1]))
-    return Examples(np.concatenate(parts), np.repeat(labels, [len(part) for part in parts]))
+    return np.concatenate(parts), np.repeat(labels, [len(part) for part in parts])
 
 
 def _fit(examples: Examples, spec: HeadSpec) -> Arrays:

@@ -4,12 +4,10 @@ This is PatchCore's idea (Roth et al., 2022), with AnomalyDINO's cosine distance
 et al., 2025). It sees a small defect that barely moves the photo's features as a whole.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from fobor.head.ops import Array, Ops
-from fobor.head.spec import Arrays, Evidence, Examples, HeadSpec, Term
+from fobor.head.spec import Arrays, Examples, HeadSpec, Term, TermInputs
 
 SPACE = "local"
 # Of all classes together.
@@ -18,14 +16,14 @@ MAX_PATCHES = 4096
 SKETCH_WIDTH = 96
 
 
-def distances(ops: Ops, patches: Array, fitted: Mapping[str, Array], classes: int) -> Array:
+def distances(ops: Ops, patches: Array, bank: Array, classes: int) -> Array:
     """From each patch to the nearest in each class's part of the bank. [B, P, W] -> [B, P, C]."""
-    cosines = ops.reshape(patches @ fitted[f"{SPACE}_bank"].T, patches.shape[1], classes, -1)
+    cosines = ops.reshape(patches @ bank.T, patches.shape[1], classes, -1)
     return 1 - ops.max(cosines)
 
 
-def _familiarity(evidence: Evidence) -> Array:
-    ops, constants, apart = evidence.ops, evidence.spec.constants, evidence.placed[SPACE]
+def _familiarity(inputs: TermInputs) -> Array:
+    ops, constants, apart = inputs.ops, inputs.spec.constants, inputs.placed[SPACE]
     worst = ops.top(ops.transpose(apart), max(1, round(constants["worst_share"] * apart.shape[1])))
     return -ops.log(ops.maximum(ops.mean(worst), constants["least_distance"]))
 

@@ -1,24 +1,24 @@
 """Terms of the logits alone."""
 
 from fobor.head.ops import Array
-from fobor.head.spec import Evidence, Term
+from fobor.head.spec import Term, TermInputs
 
 
-def _msp(evidence: Evidence) -> Array:
+def _msp(inputs: TermInputs) -> Array:
     """Maximum softmax probability (MSP; Hendrycks and Gimpel, 2017): max softmax(logits / T)."""
-    return evidence.ops.max(evidence.ops.softmax(evidence.logits / evidence.spec.temperature))
+    return inputs.ops.max(inputs.ops.softmax(inputs.logits / inputs.spec.temperature))
 
 
-def _energy(evidence: Evidence) -> Array:
+def _energy(inputs: TermInputs) -> Array:
     """The energy score (Liu et al., 2020): T logsumexp(logits / T), with the largest logit taken out first."""
-    ops, temperature = evidence.ops, evidence.spec.temperature
-    top = ops.max(evidence.logits, keepdims=True)
-    return top[:, 0] + temperature * ops.log(ops.sum(ops.exp((evidence.logits - top) / temperature)))
+    ops, temperature = inputs.ops, inputs.spec.temperature
+    top = ops.max(inputs.logits, keepdims=True)
+    return top[:, 0] + temperature * ops.log(ops.sum(ops.exp((inputs.logits - top) / temperature)))
 
 
-def _max_logit(evidence: Evidence) -> Array:
+def _max_logit(inputs: TermInputs) -> Array:
     """MaxLogit (Hendrycks et al., 2022)."""
-    return evidence.ops.max(evidence.logits)
+    return inputs.ops.max(inputs.logits)
 
 
 MSP = Term(_msp, discriminates=True)

@@ -6,19 +6,18 @@ In the whitened space that is the plain distance: -log |x - mean|^2.
 from functools import partial
 
 from fobor.head.ops import Array
-from fobor.head.spec import UNKNOWN, Arrays, Evidence, Examples, HeadSpec, Term
+from fobor.head.spec import Arrays, Examples, HeadSpec, Term, TermInputs
 from fobor.head.whitening import class_means
 
 
-def _closeness(space: str, evidence: Evidence) -> Array:
-    ops, x, means = evidence.ops, evidence.placed[space], evidence.fitted[f"{space}_means"]
+def _closeness(space: str, inputs: TermInputs) -> Array:
+    ops, x, means = inputs.ops, inputs.placed[space], inputs.spaces[space].means
     squared = ops.sum(x * x, keepdims=True) - 2 * (x @ means.T) + (means * means).sum(-1)
-    return -ops.log(ops.maximum(squared, evidence.spec.constants["least_distance"]))
+    return -ops.log(ops.maximum(squared, inputs.spec.constants["least_distance"]))
 
 
 def _fit(examples: Examples, _spec: HeadSpec) -> Arrays:
-    known = examples.labels != UNKNOWN
-    return {"means": class_means(examples.x[known], examples.labels[known])}
+    return {"means": class_means(*examples.known())}
 
 
 def term(space: str) -> Term:

@@ -4,12 +4,12 @@ This is the local half of GL-MCM (Miyai et al., 2023), steadied by taking severa
 """
 
 from fobor.head.ops import Array
-from fobor.head.spec import Evidence, Term
+from fobor.head.spec import Term, TermInputs
 
 
-def _best_patches(evidence: Evidence) -> Array:
-    ops, spec, text = evidence.ops, evidence.spec, evidence.fitted["text"]
-    shares = ops.softmax(evidence.features["patches"] @ (text.T / spec.temperature))
+def _best_patches(inputs: TermInputs) -> Array:
+    ops, spec, text = inputs.ops, inputs.spec, inputs.model.text
+    shares = ops.softmax(inputs.features["patches"] @ (text.T / spec.temperature))
     best = ops.top(ops.transpose(shares), min(int(spec.constants["best_patches"]), shares.shape[2]))
     return ops.mean(ops.mean(best), 1) * len(text)
 

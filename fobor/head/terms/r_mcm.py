@@ -4,7 +4,7 @@ Here i is a patch, c a class, and b_i the patch's cosine with the background pro
 """
 
 from fobor.head.ops import Array, Ops
-from fobor.head.spec import Evidence, Term
+from fobor.head.spec import Term, TermInputs
 
 
 def local_share(ops: Ops, patch_logits: Array, background: Array, count: int) -> Array:
@@ -16,9 +16,9 @@ def local_share(ops: Ops, patch_logits: Array, background: Array, count: int) ->
     return ops.mean(ops.top(best, min(count, best.shape[-1])))
 
 
-def _best_patches(evidence: Evidence) -> Array:
-    ops, spec, fitted, patches = evidence.ops, evidence.spec, evidence.fitted, evidence.features["patches"]
-    logits, background = patches @ fitted["text"].T / spec.temperature, ops.sum(patches * fitted["background"])
+def _best_patches(inputs: TermInputs) -> Array:
+    ops, spec, model, patches = inputs.ops, inputs.spec, inputs.model, inputs.features["patches"]
+    logits, background = patches @ model.text.T / spec.temperature, ops.sum(patches * model.background)
     return ops.mean(local_share(ops, logits, background, int(spec.constants["r_mcm_top"])))
 
 

@@ -4,15 +4,17 @@
 prompt (CoOp: Zhou et al., 2022).
 """
 
-from functools import partial
-
 from fobor.head.ops import Array
-from fobor.head.spec import Evidence, Term
+from fobor.head.spec import Term, TermInputs
 
 
-def _contrast(text: str, evidence: Evidence) -> Array:
-    return evidence.embedding @ (evidence.fitted[text] - evidence.fitted["generic"]).T
+def _name(inputs: TermInputs) -> Array:
+    return inputs.embedding @ (inputs.model.frozen - inputs.model.generic).T
 
 
-NAME = Term(partial(_contrast, "frozen"), needs=("frozen", "generic"), prior=2.5, tempered=False)
-PROMPT = Term(partial(_contrast, "text"), needs=("text", "generic"), prior=0.7, discriminates=True, tempered=False)
+def _prompt(inputs: TermInputs) -> Array:
+    return inputs.embedding @ (inputs.model.text - inputs.model.generic).T
+
+
+NAME = Term(_name, needs=("frozen", "generic"), prior=2.5, tempered=False)
+PROMPT = Term(_prompt, needs=("text", "generic"), prior=0.7, discriminates=True, tempered=False)
