@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice, product
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -66,7 +67,7 @@ def score(bundle: Path, task: Path) -> dict[str, np.ndarray]:
         manifest = detector.bundle.manifest
         for name, photos in sets.items():
             for photo in photos:
-                result, light = detector.predict(photo), light_of(manifest.preprocessing.load(photo))
+                (result,), light = detector.predict([photo]), light_of(manifest.preprocessing.load(photo))
                 rows[name].append([result.score, manifest.classes.index(result.label), *light])
     return {name: np.array(each) for name, each in rows.items()}
 
@@ -74,7 +75,7 @@ def score(bundle: Path, task: Path) -> dict[str, np.ndarray]:
 def stretch(known: np.ndarray, unknown: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
     """Rows of one stretch of a stream. A set that was thinned is slowed down to the pace of the whole one."""
     known = np.repeat(known, max(1, 200 // len(known)), 0)
-    sources = [islice(cycle(rows), random.integers(len(rows)), None) for rows in (known, unknown)]
+    sources = [islice(cycle(rows), int(random.integers(len(rows))), None) for rows in (known, unknown)]
     is_unknown = np.repeat(random.random(STRETCH // UNKNOWN_RUN) < share, UNKNOWN_RUN)
     return np.array([next(sources[which]) for which in is_unknown.tolist()])
 
@@ -88,7 +89,7 @@ def watch(bundle: Bundle, rows: np.ndarray, live: bool = True) -> tuple[np.ndarr
     return np.array(alarms), monitor.summary()
 
 
-def trials(bundle: Bundle, rows: dict[str, np.ndarray]) -> Iterator[tuple[str, dict[str, float]]]:
+def trials(bundle: Bundle, rows: dict[str, np.ndarray]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each stream's kind, with what came of it."""
     thresholds, random = bundle.manifest.calibration.thresholds(bundle.manifest.classes), np.random.default_rng(0)
     passing = {name: np.mean(each[:, 0] >= thresholds[each[:, 1].astype(int)]) for name, each in rows.items()}
@@ -101,7 +102,7 @@ def trials(bundle: Bundle, rows: dict[str, np.ndarray]) -> Iterator[tuple[str, d
             changed = stretch(rows[name], rows["unknown"], share, random)
             alarms, _ = watch(bundle, np.vstack([before, changed, after]))
             during, folder = alarms[STRETCH : 2 * STRETCH], watch(bundle, changed, live=False)[1]
-            found = {"missed": not during.any(), "missed as a folder": not folder}
+            found: dict[str, Any] = {"missed": not during.any(), "missed as a folder": not folder}
             if during.any():
                 delay = during.argmax()
                 found |= {"delay": delay, "cleared early": not during[delay:].all(), "stayed on": alarms[-1]}

@@ -24,7 +24,8 @@ from bench.camera import Camera, State, loopback_camera
 TINY = Path(__file__).parents[1] / "tests" / "fixtures" / "format-2"
 BREAKS: tuple[State, ...] = ("cut", "silent", "stuck")
 STAGES, PATIENCE_SECONDS = 10, 120
-# From the end of the first stage to the end of the last, memory may grow by this share.
+# From the end of the first stage to the end of the last, memory may grow by this share. A result file holds its
+# latest 50,000 rows in memory, so a run of under 500,000 frames has not settled by then.
 MOST_GROWTH = 0.05
 
 
