@@ -20,13 +20,10 @@ from bench.gpu.engines import Contender, GraphFigures
 from bench.gpu.fp8 import time_linear_layers
 from bench.gpu.peer import time_peer
 from bench.gpu.workload import ON_A_CPU, ON_A_GPU, SMALL, Workload, write_photos
-from bench.seeded import seeded_model
 from fobor.analysis.isolation import in_new_process
+from fobor.analysis.seeded import SIGLIP_B16, SMALL_SIGLIP, seeded_model
 from fobor.system.machine import gpus, usable_cores
 
-# The image tower of SigLIP 2 ViT-B/16, which is the default backbone.
-VIT_B16 = {"grid": 14, "patch": 16, "width": 768, "heads": 12, "hidden": 3072, "depth": 12, "eps": 1e-6}
-SMALL_VIT = VIT_B16 | {"width": 64, "heads": 2, "hidden": 256, "depth": 6}
 DEFAULT, EXACT, TTA = "default", "--precision fp32", "--tta"
 BUNDLES: dict[str, dict[str, Any]] = {
     DEFAULT: {},
@@ -121,7 +118,7 @@ class Run:
         self, graphs: dict[tuple[Contender, str], GraphFigures], peer: dict[str, float], commands: dict[str, Any]
     ) -> None:
         def target(name: str, value: float | None, is_met: Callable[[float], bool]) -> None:
-            judged = self.work.device == "cuda" and self.vit == VIT_B16
+            judged = self.work.device == "cuda" and self.vit == SIGLIP_B16
             verdict = "not measured" if value is None else "met" if is_met(value) else "missed"
             row(name, value, verdict if judged else "not judged")
 
@@ -156,7 +153,7 @@ class Run:
 def main(photos: int | None, task: Path | None, backbone: str | None, small: bool, skip_tests: bool) -> None:
     if backbone and not task:
         raise click.UsageError("--backbone is for --task.")
-    work, vit = ON_A_GPU if gpus() else ON_A_CPU, SMALL_VIT if small else VIT_B16
+    work, vit = ON_A_GPU if gpus() else ON_A_CPU, SMALL_SIGLIP if small else SIGLIP_B16
     work = replace(work, photos=work.photos | ({SMALL: photos} if photos else {}))
     tests = [sys.executable, "-m", "pytest", "-q", "tests/runtime/engines"]
     failed = not skip_tests and subprocess.run(tests, cwd=Path(__file__).parents[2]).returncode

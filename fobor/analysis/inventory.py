@@ -1,15 +1,20 @@
 """`fobor info`: which devices and engines are usable here, and what a bundle holds."""
 
 import platform
+import re
 from collections.abc import Iterable
+from importlib import metadata
 from typing import Any
 
-from fobor import __version__
 from fobor.bundle.bundle import Bundle
 from fobor.bundle.storage import PathLike, as_paths
 from fobor.errors import FoborError
 from fobor.runtime.engines import ENGINES, why_unavailable
 from fobor.system.machine import gpus, usable_cores
+from fobor.system.version import __version__
+
+# The packages whose versions can change what an engine computes.
+LIBRARIES = re.compile(r"onnxruntime.*|openvino|torch|timm|tensorrt.*bindings|cuda.bindings|.*(nvimgcodec|cudnn).*")
 
 
 def info(
@@ -18,17 +23,24 @@ def info(
     """An engine's `obstacle` is None where it is usable, and otherwise says why not and what to install.
 
     With `check`, `checks` has each usable engine's scores beside float32's, on `photos` or on generated JPEGs.
+    With no bundle, it makes some from random weights.
     """
     photos = as_paths(photos)
-    if check and not bundle:
-        raise FoborError("--check needs a bundle to run. Use: fobor info --check BUNDLE")
+    if photos and not bundle:
+        raise FoborError("photos are checked with a bundle. Use: fobor check BUNDLE PHOTOS")
     if photos and not check:
         raise FoborError("photos are only for --check. Add it, or leave them out.")
     found: dict[str, Any] = {
         "version": __version__,
+        "system": f"{platform.platform()}, Python {platform.python_version()}",
+        "libraries": sorted(
+            f"{package.name} {package.version}"
+            for package in metadata.distributions()
+            if LIBRARIES.fullmatch(package.name or "")
+        ),
         "devices": {
             "cpu": f"{platform.machine()}, {usable_cores()} usable cores",
-            **{f"cuda:{gpu.index}": f"{gpu.name}, compute capability {gpu.capability}" for gpu in gpus()},
+            **{f"cuda:{gpu.index}": str(gpu) for gpu in gpus()},
         },
         "engines": [
             {
@@ -55,8 +67,8 @@ def info(
             "changes": list(manifest.changes),
             "megabytes": round(opened.size / 1e6, 1),
         }
-        if check:
-            from fobor.analysis.checking import check_engines
+    if check:
+        from fobor.analysis.checking import check_engines, check_generated
 
-            found["checks"] = check_engines(opened, photos)
+        found["checks"] = check_engines(opened, photos) if bundle else check_generated()
     return found

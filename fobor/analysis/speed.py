@@ -5,19 +5,17 @@ import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import cycle, islice, takewhile
+from itertools import cycle, takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
-from PIL import Image
 
 from fobor.analysis.isolation import in_new_process
+from fobor.analysis.samples import sample_photos
 from fobor.bundle.bundle import Bundle
 from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
-from fobor.inputs.photos.walk import Walk
 from fobor.runtime.detector import Detector
 from fobor.runtime.engines import usable_engines
 from fobor.system.progress import progress
@@ -37,27 +35,6 @@ class Timing:
     start_up_seconds: float = 0.0
     memory_mb: float = 0.0
     error: str | None = None
-
-
-def synthetic_photo(seed: int, width: int = 500, height: int = 375) -> Image.Image:
-    """Blobs at several scales, which cost a JPEG decoder about what a real photo does."""
-    random = np.random.default_rng(seed)
-    image = Image.new("RGB", (width, height), "grey")
-    for cell, share in ((128, 0.9), (24, 0.3), (6, 0.15), (2, 0.08)):
-        noise = random.integers(0, 256, (height // cell + 2, width // cell + 2, 3), np.uint8)
-        image = Image.blend(image, Image.fromarray(noise).resize(image.size, Image.Resampling.BILINEAR), share)
-    return image
-
-
-def sample_photos(photos: Iterable[PathLike], most: int, folder: Path) -> list[str]:
-    """The first photos under `photos`, or if none are named, JPEGs that are generated in `folder`."""
-    walk = Walk(photos)
-    paths = list(islice(walk, most))
-    check(bool(paths) or not walk.paths, "there are no photos in those folders. Check the path, or leave it out.")
-    for seed in range(0 if paths else 16):
-        synthetic_photo(seed).save(path := str(folder / f"{seed}.jpg"), quality=90)
-        paths.append(path)
-    return paths
 
 
 def bench(bundle: PathLike, photos: Iterable[PathLike] = (), *, seconds: float = 5.0) -> list[Timing]:
@@ -90,11 +67,17 @@ def _measure(
         return detector.describe() | figures
 
 
+def photos_per_second(detector: Detector, paths: list[str], seconds: float) -> float:
+    """From files to results, over the paths again and again for about that long."""
+    started = time.perf_counter()
+    batches = detector.score(takewhile(lambda _: time.perf_counter() < started + seconds, cycle(paths)), settled=True)
+    scored = sum(result.verdict != "error" for batch in batches for result in detector.results(batch))
+    return scored / (time.perf_counter() - started)
+
+
 def _throughput(detector: Detector, paths: list[str], seconds: float) -> dict[str, float]:
     detector.warm_up()
-    started = time.perf_counter()
-    results = detector.stream(takewhile(lambda _: time.perf_counter() < started + seconds, cycle(paths)))
-    rate = sum(result.verdict != "error" for result in results) / (time.perf_counter() - started)
+    rate = photos_per_second(detector, paths, seconds)
     processes = [psutil.Process(), *psutil.Process().children()]
     return {"photos_per_second": rate, "memory_mb": sum(process.memory_info().rss for process in processes) / 1e6}
 

@@ -65,6 +65,7 @@ for _command in (
     updating.undo,
     inspecting.bench,
     inspecting.info,
+    inspecting.check,
     building.demo,
     inspecting.completion,
 ):

@@ -1,4 +1,4 @@
-"""eval, explain, bench, info and completion."""
+"""eval, explain, bench, info, check and completion."""
 
 from collections.abc import Callable
 from typing import Any
@@ -75,7 +75,7 @@ def _timings_table(timings: list[Any]) -> str:
 @click.command()
 @click.argument("bundle", type=PATH, required=False)
 @click.argument("photos", type=PATH, nargs=-1)
-@click.option("--check", is_flag=True, help="Compare each usable engine with float32, on PHOTOS or generated JPEGs.")
+@click.option("--check", is_flag=True, help="The same as `fobor check`.")
 @json_option
 def info(as_json: bool, **options: Any) -> None:
     """Show the usable devices and engines, and what BUNDLE holds."""
@@ -85,8 +85,19 @@ def info(as_json: bool, **options: Any) -> None:
         raise click.exceptions.Exit(1)
 
 
+@click.command()
+@click.argument("bundle", type=PATH, required=False)
+@click.argument("photos", type=PATH, nargs=-1)
+@json_option
+@click.pass_context
+def check(context: click.Context, /, **options: Any) -> None:
+    """Build, verify and time each engine, on BUNDLE or on random weights."""
+    context.invoke(info, check=True, **options)
+
+
 def _info_lines(found: dict[str, Any]) -> str:
-    lines = [f"fobor {found['version']}", *(f"{device}: {details}" for device, details in found["devices"].items())]
+    lines = [f"fobor {found['version']}", f"system: {found['system']}", f"libraries: {', '.join(found['libraries'])}"]
+    lines += [f"{device}: {details}" for device, details in found["devices"].items()]
     for row in found["engines"]:
         state = f"not usable: {row['obstacle']}" if row["obstacle"] else "usable"
         lines.append(f"{row['engine']} on {row['device']}: {state}")

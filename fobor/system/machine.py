@@ -34,6 +34,9 @@ class Gpu:
     memory: int
     cuda: int
 
+    def __str__(self) -> str:
+        return f"{self.name}, compute capability {self.capability}, {self.memory / 1e9:.0f} GB, CUDA {self.cuda} driver"
+
     @property
     def is_before_turing(self) -> bool:
         """CUDA 13 and TensorRT 11 have dropped the GPUs below compute capability 7.5."""

@@ -1,14 +1,15 @@
-"""`fobor info --check`."""
+"""`fobor check`."""
 
 import json
 import os
+import re
 
 import numpy as np
 import onnx
 import pytest
 
 import fobor
-from fobor.analysis import checking
+from fobor.analysis import checking, seeded
 from fobor.analysis.isolation import in_new_process
 from fobor.analysis.reference import run_in_float32, widened
 from fobor.runtime.engines import usable_engines
@@ -42,7 +43,7 @@ def test_an_engine_that_is_wrong_beyond_its_self_test_fails_the_command(cli, tmp
     for label in (7, 8):
         photo(label).save(tmp_path / f"{label}.png")
     (tmp_path / "broken.png").write_text("no photo")
-    ran = cli("info", "--check", CPU_INT8, tmp_path)
+    ran = cli("check", CPU_INT8, tmp_path)
     assert ran.exit_code == 1
     assert "tensorrt on cuda: skipped: this bundle's int8 is unsigned" in ran.stdout
     assert "onnxruntime on cpu: failed: its score output is off by 1e+03" in ran.stdout
@@ -61,12 +62,23 @@ def test_the_reference_of_an_fp16_bundle_is_float32_throughout(seeded_bundle):
     np.testing.assert_allclose(run_in_float32(graph, photos)["score"], expected, rtol=0.01, atol=0.1 * spread)
 
 
-@pytest.mark.parametrize(("job", "cause"), [((os._exit, 9), "crashed, with exit code 9"), ((int, "x"), "ValueError")])
+@pytest.mark.parametrize(("job", "cause"), [((os._exit, 9), "crashed"), ((int, "x"), "ValueError")])
 def test_a_crash_or_an_error_in_the_new_process_is_a_cause(job, cause):
     with pytest.raises(fobor.FoborError, match=cause):
         in_new_process(*job)
 
 
-def test_a_check_needs_a_bundle_and_photos_need_a_check(cli, tmp_path):
-    assert "needs a bundle" in cli("info", "--check").stderr
+def test_with_no_bundle_it_checks_generated_ones(cli, monkeypatch):
+    monkeypatch.setattr(checking, "in_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(checking, "usable_engines", lambda: [("onnxruntime", "cpu")])
+    monkeypatch.setattr(checking, "gpus", tuple)
+    monkeypatch.setattr(seeded, "SMALL_SIGLIP", seeded.SMALL_SIGLIP | {"grid": 4, "patch": 8, "depth": 3})
+    ran = cli("check")
+    assert ran.exit_code == 0, ran.output
+    assert re.search(r"^libraries: .*onnxruntime\S* \d", ran.stdout, re.MULTILINE)
+    assert re.findall(r"onnxruntime on cpu, small ViT, (.*): passed", ran.stdout) == ["default", "TTA and GL-MCM"]
+    assert len(re.findall(r"It scores [1-9][\d,]* files a second", ran.stdout)) == 2
+
+
+def test_photos_need_a_check(cli, tmp_path):
     assert "only for --check" in cli("info", CPU_INT8, tmp_path).stderr

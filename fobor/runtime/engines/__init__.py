@@ -100,5 +100,5 @@ class Candidates:
             for engine in engines:
                 verify(engine)
         if kind == "cpu" and self._gpus and self.auto:
-            log.warning("This machine has a GPU, but no engine for it works. `fobor info --check BUNDLE` says why.")
+            log.warning("This machine has a GPU, but no engine for it works. `fobor check BUNDLE` says why.")
         return engines

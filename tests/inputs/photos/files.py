@@ -2,7 +2,7 @@
 
 import io
 
-from fobor.analysis.speed import synthetic_photo
+from fobor.analysis.samples import synthetic_photo
 
 PICTURE = synthetic_photo(0, 96, 72)
 
