@@ -3,7 +3,7 @@
 import os
 import subprocess
 import time
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +12,10 @@ import numpy as np
 
 import fobor
 from bench.gpu.workload import Workload, best_rate
-from bench.timing import FOBOR
 from fobor.runtime.engines import usable_engines
 from fobor.runtime.engines.base import Engine
 from fobor.runtime.engines.tensorrt import build
 from fobor.system.streams import threaded_map
-
-KERNELS_SHOWN = 16
 
 
 class Contender(NamedTuple):
@@ -34,8 +31,7 @@ class Contender(NamedTuple):
         return fobor.Detector.load(bundle, engine=self.engine, device=self.device, throughput=True)
 
 
-@dataclass(frozen=True)
-class GraphFigures:
+class GraphFigures(NamedTuple):
     """`auroc` and `accuracy` are None without a task."""
 
     precision: str
@@ -43,6 +39,14 @@ class GraphFigures:
     latency_ms: float
     auroc: float | None
     accuracy: float | None
+
+
+class CommandFigures(NamedTuple):
+    """The seconds to the first row and to the end, and the photos a second over the second half of the rows."""
+
+    first: float
+    whole: float
+    rate: float
 
 
 def contenders(device: str) -> list[Contender]:
@@ -58,7 +62,6 @@ def contenders(device: str) -> list[Contender]:
 def time_graph(contender: Contender, bundle: Path, task: Path | None, work: Workload) -> GraphFigures:
     """From pixels in host memory to scores in host memory."""
     with contender.load(bundle) as detector:
-        detector.warm_up()
         engine = detector.engines[0]
         batches = [_noise(engine, engine.batch_size)] * work.batches
         count = engine.batch_size * work.batches
@@ -70,66 +73,26 @@ def time_graph(contender: Contender, bundle: Path, task: Path | None, work: Work
     return GraphFigures(engine.precision, rate, latency, result and result.average.auroc, result and result.accuracy)
 
 
-def time_files(
-    contender: Contender, bundle: Path, folders: dict[str, Path], work: Workload
-) -> dict[str, dict[str, float]]:
-    """For each decoder that the engine has, photos a second from the files of each size to rows, once warm."""
-    rates = {}
-    with contender.load(bundle) as detector:
-        detector.warm_up()
-        for decoder in ("GPU", "CPU") if detector.loader.decoder else ("CPU",):
-            if decoder == "CPU":
-                detector.loader.decoder = None
-            row = {
-                size: best_rate(
-                    partial(fobor.serve_batch, detector, folder, folder.with_suffix(".csv"), overwrite=True),
-                    len(os.listdir(folder)),
-                    work.repeats,
-                )
-                for size, folder in folders.items()
-            }
-            note = ", until it failed" if decoder == "GPU" and not detector.loader.decoder else ""
-            rates[f"fobor {contender.name}, decoding on the {decoder}{note}"] = row
-    return rates
-
-
-def time_command(bundle: Path, folder: Path, cache: Path) -> tuple[float, float]:
-    """The seconds from starting `fobor serve-batch`, with no flags, to its first row and to its end."""
-    rows = folder.with_suffix(".csv")
-    rows.unlink(missing_ok=True)
-    started, first = time.perf_counter(), None
-    with subprocess.Popen(
-        [*FOBOR, "serve-batch", bundle, folder, "-o", rows], env=os.environ | {"FOBOR_CACHE": cache}
-    ) as run:
-        while run.poll() is None:
-            if first is None and rows.exists() and rows.read_bytes().count(b"\n") > 1:
-                first = time.perf_counter() - started
-            time.sleep(0.01)
-    whole = time.perf_counter() - started
-    if run.returncode:
-        raise fobor.FoborError(f"serve-batch ended with exit code {run.returncode}")
-    return first or whole, whole
-
-
-def kernel_times(contender: Contender, bundle: Path) -> list[tuple[str, int, float]]:
-    """The name, calls and milliseconds of the slowest kernels in one full batch, and then of all."""
-    import torch
-
-    with contender.load(bundle) as detector:
-        detector.warm_up()
-        engine, kinds = detector.engines[0], torch.profiler.ProfilerActivity
-        with torch.profiler.profile(activities=[kinds.CUDA if engine.gpu else kinds.CPU]) as profile:
-            engine.run(_noise(engine, engine.batch_size))
-    rows = [
-        (
-            kernel.key[:90],
-            kernel.count,
-            (kernel.self_device_time_total if engine.gpu else kernel.self_cpu_time_total) / 1e3,
-        )
-        for kernel in profile.key_averages()
-    ]
-    rows.sort(key=lambda row: -row[2])
-    return [*rows[:KERNELS_SHOWN], ("all", sum(row[1] for row in rows), sum(row[2] for row in rows))]
+def time_command(command: list[object], rows: Path, count: int, cache: Path) -> CommandFigures:
+    """Run a command that writes a header and `count` rows to a file, and watch that grow."""
+    for path in rows.parent.glob(f"*{rows.name}*"):
+        path.unlink()
+    started, size, seen = time.perf_counter(), 0, [(0.0, -1)]  # the time at which each number of rows was first seen
+    with subprocess.Popen(list(map(str, command)), env=os.environ | {"FOBOR_CACHE": str(cache)}) as run:
+        has_ended = False
+        while not has_ended:
+            time.sleep(0.005)
+            has_ended = run.poll() is not None
+            with suppress(FileNotFoundError), rows.open("rb") as file:
+                file.seek(size)
+                if added := file.read():
+                    size += len(added)
+                    seen.append((time.perf_counter() - started, seen[-1][1] + added.count(b"\n")))
+    whole, (end, total) = time.perf_counter() - started, seen[-1]
+    if run.returncode or total != count:
+        raise fobor.FoborError(f"{command} wrote {max(0, total)} of {count} rows, with exit code {run.returncode}")
+    middle, half = max(each for each in seen if each[1] <= count / 2)
+    return CommandFigures(next(at for at, done in seen if done > 0), whole, (count - half) / (end - middle))
 
 
 def _noise(engine: Engine, count: int) -> list[np.ndarray]:

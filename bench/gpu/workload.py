@@ -17,7 +17,6 @@ class Workload:
     """`photos` counts the JPEGs of each size. The graph alone is timed over `batches` batches."""
 
     device: str
-    batch: int
     batches: int
     repeats: int
     classes: int
@@ -25,8 +24,10 @@ class Workload:
     photos: dict[str, int]
 
 
-ON_A_GPU = Workload("cuda", 256, 40, 2, 20, 16, {SMALL: 24_576, LARGE: 2048})
-ON_A_CPU = Workload("cpu", 4, 2, 1, 2, 4, {SMALL: 16, LARGE: 4})
+ON_A_GPU = Workload("cuda", 20, 2, 10, 8, {SMALL: 49_152, LARGE: 1024})
+ON_A_CPU = Workload("cpu", 2, 1, 2, 4, {SMALL: 32, LARGE: 8})
+# Each of timm's workers decodes a whole batch, so with larger ones its rows would come in a few long bursts.
+PEER_BATCH = {SMALL: 128, LARGE: 4}
 # The rest are links to these.
 DISTINCT = {SMALL: 256, LARGE: 16}
 
