@@ -91,9 +91,11 @@ class DriftMonitor:
         """The share of the latest photos that did not pass."""
         return self._unknown.share
 
-    def observe(self, scored: ScoredBatch) -> None:
+    def observe(self, scored: ScoredBatch, most: int | None = None) -> None:
+        """Observe a batch's photos, or only the first `most`. Frames that follow closely should count as one."""
         if outputs := scored.outputs:
-            self.observe_scores(scored.bundle, outputs["score"], outputs["probabilities"].argmax(1), scored.lights)
+            scores, labels = outputs["score"][:most], outputs["probabilities"][:most].argmax(1)
+            self.observe_scores(scored.bundle, scores, labels, scored.lights)
 
     def observe_rows(self, rows: Iterable[Row], bundle: Bundle) -> None:
         """Observe photos that were scored elsewhere."""
