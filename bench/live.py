@@ -316,6 +316,14 @@ def uploads(bundle: Path, _photos: list[str], _scratch: Path) -> None:
     rounds = {name: [request] * (16 if "32 MB" in name else 4) for name, request in kinds.items()}
     rounds["all those, among 1,000 stalled uploads"] = [*kinds.values()] * 2 + [(filler,)] * 8
     sizes: list[float] = []
+
+    def outcome(request: tuple[Any, ...]) -> str:
+        try:
+            status, answer = ask(address, *request)
+        except ConnectionError:
+            return "closed"
+        return answer["results"][0]["verdict"] if status == 200 else str(status)
+
     with (
         started(*FOBOR, "-q", "serve", bundle, "--workers", 4) as (address, process),
         repeating(lambda: sizes.append(megabytes(process)) or time.sleep(0.05)),
@@ -326,8 +334,7 @@ def uploads(bundle: Path, _photos: list[str], _scratch: Path) -> None:
             with ExitStack() as others, ThreadPoolExecutor(len(requests)) as clients:
                 for _ in range(1000 if "stalled" in name else 0):
                     others.enter_context(connect(address, stalled_upload(32 * 10**6, 10**6)))
-                answers = list(clients.map(lambda request: ask(address, *request), requests))
-            got = Counter(answer["results"][0]["verdict"] if status == 200 else status for status, answer in answers)
+                got = Counter(clients.map(outcome, requests))
             print(f"{name}: {max(sizes[first - 1 :]):.0f} MB, {dict(got)}", flush=True)
     promise(max(sizes) < MEMORY_BOUND_MB, f"a peak of {max(sizes):.0f} MB, where the bound is {MEMORY_BOUND_MB}")
 

@@ -13,8 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MAX_CONNECTIONS = 1024
-# A client has this long to send a request's headers, counted from when it connected or was last answered.
+# A new client has this long to send its headers, and one that was answered may be silent for as long.
 IDLE_SECONDS = 10
+UPLOAD_SECONDS = 60
 # uvicorn keeps up to two reads for each connection, so small reads keep its memory small.
 READ_BYTES = 2**16
 # asyncio accepts this many connections before any can be closed, and the system queues BACKLOG more.
@@ -63,12 +64,14 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
-            listener.listen(BACKLOG)
+            listener.listen(BACKLOG)  # asyncio has just shortened the system's queue to ACCEPTED_AT_ONCE
 
     def make_room(self) -> None:
+        """Close the slowest few, so that a flood of connections does not cause a search for each."""
         if self.count > self.limit:
             now = time.monotonic()
-            min(self.waiting, key=lambda each: self.waiting[each].speed(now)).close()
+            for connection in sorted(self.waiting, key=lambda each: self.waiting[each].speed(now))[:ACCEPTED_AT_ONCE]:
+                connection.close()
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -137,7 +140,7 @@ def _timed(app: ASGIApp) -> ASGIApp:
             return message
 
         async def sending(message: Message) -> None:
-            connection.wait_for_client(IDLE_SECONDS)
+            connection.wait_for_client(UPLOAD_SECONDS)  # a refused client may read only once it has sent its body
             await send(message)
 
         connection.wait_for_client(None)

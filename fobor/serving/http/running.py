@@ -36,7 +36,7 @@ def serve(
     """
     require("server", "starlette", "uvicorn", "python_multipart", "prometheus_client")
     from fobor.serving.http.app import Service, is_loopback
-    from fobor.serving.http.connections import Server
+    from fobor.serving.http.connections import BACKLOG, Server
 
     token, stop = (token or os.environ.get("FOBOR_TOKEN", "")).strip(), stop or threading.Event()
     check(
@@ -66,7 +66,7 @@ def serve(
             server.should_exit = True
 
         stack.enter_context(handling((signal.SIGINT, signal.SIGTERM), end))
-        listener.listen()
+        listener.listen(BACKLOG)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         log.info("Serving %s at %s, with %s.", detector.bundle.folder.name, address, detector.describe()["engine"])
         # The server has a thread of its own, since this one may be running an event loop already.

@@ -9,16 +9,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 import msgspec
-from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
-from fobor.serving.http.connections import Transfer
+from fobor.serving.http.connections import UPLOAD_SECONDS, Transfer
 
 MAX_PHOTOS = 64
-UPLOAD_SECONDS = 60
 # All the bodies that are arriving or being scored share this much memory, or twice the largest allowed if that is more.
 ROOM_BYTES = 192_000_000
 # Where JSON may hold photos. These are the names that clients of other model servers use.
@@ -92,16 +90,17 @@ class Uploads:
 
 
 async def _photos_in(request: Request, body: bytes) -> list[Upload]:
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
-        photos = await _from_form(request, body)
-    elif re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", body):  # no photo starts so, and clients often name the wrong type
-        photos = _from_json(body)
-    else:
-        photos = [(None, body)] if body else []
-    if not photos:
-        raise HTTPException(400, f"The request holds no photo. {HOW_TO_SEND}")
-    if len(photos) > MAX_PHOTOS:
-        raise HTTPException(400, f"The request holds {len(photos)} photos. Send up to {MAX_PHOTOS} at a time.")
+    try:
+        if request.headers.get("content-type", "").lower().startswith("multipart/"):
+            photos = await _from_form(request, body)
+        elif re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", body):  # no photo starts so, and clients often name the wrong type
+            photos = _from_json(body)
+        else:
+            photos = [(None, body)] if body else []
+    except (MultiPartException, ValueError, LookupError, msgspec.DecodeError, RecursionError) as error:
+        raise HTTPException(400, f"The body can't be read: {str(error).rstrip('.')}. {HOW_TO_SEND}") from None
+    if not 1 <= len(photos) <= MAX_PHOTOS:
+        raise HTTPException(400, f"The request holds {len(photos)} photos, and needs 1 to {MAX_PHOTOS}. {HOW_TO_SEND}")
     return photos
 
 
@@ -120,22 +119,16 @@ async def _from_form(request: Request, body: bytes) -> list[Upload]:
 
     parser = _FormParser(request.headers, whole(), max_files=MAX_PHOTOS)
     parser.spool_max_size = len(body)  # so that no upload is written to disk
-    try:
-        form = await parser.parse()
-        if not parser.has_ended:
-            raise MultiPartException("it ends before its closing boundary")
-    except (MultiPartException, FormParserError, LookupError, UnicodeError) as error:
-        raise HTTPException(400, f"The form can't be read: {str(error).rstrip('.')}. {HOW_TO_SEND}") from None
+    form = await parser.parse()
+    if not parser.has_ended:
+        raise ValueError("the form ends before its closing boundary")
     return [(part.filename, await part.read()) for _, part in form.multi_items() if isinstance(part, UploadFile)]
 
 
 def _from_json(body: bytes) -> list[Upload]:
-    try:
-        if body.count(b",") > MAX_JSON_VALUES:  # parsed, many small values would take far more memory than their text
-            raise ValueError(f"it has over {MAX_JSON_VALUES} values")
-        return [(None, photo) for photo in _decoded(msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8)))]
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise HTTPException(400, f"The JSON can't be read: {str(error).rstrip('.')}. {HOW_TO_SEND}") from None
+    if body.count(b",") > MAX_JSON_VALUES:  # parsed, many small values would take far more memory than their text
+        raise ValueError(f"its JSON has over {MAX_JSON_VALUES} values")
+    return [(None, photo) for photo in _decoded(msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8)))]
 
 
 def _decoded(value: object) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import http.client
 import io
 import json
@@ -12,6 +13,7 @@ import signal
 import socket
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 
@@ -47,8 +49,8 @@ def half_sent(port, body=PHOTO, first=10):
         yield lambda: connection.send(body[first:]) or connection.getresponse().status
 
 
-def until(holds):
-    deadline = time.monotonic() + 30
+def until(holds, seconds=30):
+    deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -300,3 +302,38 @@ def test_it_takes_up_a_changed_bundle_and_drains_without_failing_a_request(tmp_p
             time.sleep(0.5)
             assert finish() == 200
         assert process.wait(20) == 0
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"body": bytes(10**6)},
+        {"body": bytes(4 * 10**6)},
+        {"body": iter([bytes(10**6)] * 4)},
+        form((b"a", bytes(10**6))),
+        form() | {"body": form((b"a", bytes(10**6)))["body"][:-20]},
+        form() | {"body": form((b"a", bytes(10**6)))["body"][:-4] + b"\r\nno header"},
+        {"body": json.dumps({"photo": "A" * 10**6})},
+        {"body": json.dumps({"photos": ["A" * 10**6, 7]})},
+    ],
+    ids=["bytes", "too large", "too many chunks", "form", "short form", "bad form", "JSON", "bad JSON"],
+)
+def test_a_body_is_freed_with_its_answer(request_):
+    """The bound on memory counts a body only until then, so it must not wait for the garbage collector."""
+    with serving_here(max_megabytes=2) as (_, port):
+        ask(port, **form((b"a", PHOTO)))
+        gc.disable()
+        tracemalloc.start()
+        try:
+            ask(port, **request_)
+            until(lambda: tracemalloc.get_traced_memory()[0] < 500_000, seconds=3)
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
+
+def test_a_refused_client_that_sends_slowly_gets_its_answer(monkeypatch):
+    monkeypatch.setattr("fobor.serving.http.connections.IDLE_SECONDS", 0.5)
+    slowly = (time.sleep(0.05) or bytes(50_000) for _ in range(30))
+    with serving_here(max_megabytes=0.1) as (_, port):
+        assert ask(port, body=slowly)[0] == 413
