@@ -4,6 +4,7 @@ import csv
 import glob
 import io
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -54,7 +55,7 @@ class Record(NamedTuple):
             try:
                 if value is not None:
                     row[name] = _typed(name, value)
-            except ValueError, OverflowError:
+            except ValueError:
                 raise self.bad_cell(name, "It must be a number.") from None
         return row
 
@@ -65,11 +66,12 @@ class Record(NamedTuple):
 
 
 def _typed(column: str, value: Any) -> str | float:
-    if column == "frame":
-        if not 0 <= (frame := float(str(value).replace(",", "."))) < 2**31:
-            raise ValueError
-        return int(frame)
-    return float(str(value).replace(",", ".")) if is_number(column) else str(value)
+    if not (is_number(column) or column == "frame"):
+        return str(value)
+    number = float(str(value).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    if not (0 <= number < 2**31 if column == "frame" else math.isfinite(number)):
+        raise ValueError
+    return int(number) if column == "frame" else number
 
 
 def foreign(path: Path, lack: str = "") -> FoborError:
@@ -159,7 +161,7 @@ class Csv(Format):
         """The header, and any title above it."""
         records: list[Record] = []
         for number, line in enumerate(islice(lines, LINES_ABOVE_HEADER), 1):
-            if number == 1 and not line.endswith("\n") and self.header().startswith(line):
+            if number == 1 and line == line.rstrip() and self.header().startswith(line):
                 self.unfinished = line
                 return []
             for delimiter in ",;\t":
@@ -180,7 +182,8 @@ class Csv(Format):
     def _record(self, number: int, cells: list[str]) -> Record:
         values: Row = dict.fromkeys(self.names) | {"#": "".join(cells[len(self.names) :])}
         for name, cell in zip(self.names, cells, strict=False):
-            values[name] = cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell or None
+            text = cell if name in ("path", "label") else cell.strip()
+            values[name] = text[1:] if text.startswith("'") and FORMULA.match(text) else text or None
         if values["run"] and "," in (values["score"] or ""):
             self.decimal_mark = ","
         return Record.of(self.path, number, values)
@@ -206,7 +209,7 @@ class Csv(Format):
         return text.getvalue()[:-2] + self.newline
 
     def _cell(self, name: str, value: Any) -> Any:
-        if self.decimal_mark != "." and is_number(name) and value is not None:
+        if is_number(name) and value is not None:
             return str(value).replace(".", self.decimal_mark)
         if not (isinstance(value, str) and FORMULA.match(value)):
             return value

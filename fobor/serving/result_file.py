@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 from pathlib import Path
@@ -82,20 +82,24 @@ class ResultFile:
 
     def __init__(self, output: Path, names: tuple[str, ...], endless: bool = False) -> None:
         self.output, self.path, self._names, self._endless = output, _journal(output), names, endless
-        self._format = _format(self.path, names)
+        self._format, self._read_at = _format(self.path, names), ""
         self._recent: deque[bytes] = deque(maxlen=RECENT_ROWS)
         self._folder, self._synced = checksum(os.getcwd()), time.monotonic()
 
     def earlier(self) -> Iterator[Record]:
-        """The rows that are there already. Reading them takes on the file's layout."""
-        stored = _records(self.output) if self.output != self.path and self.output.exists() else ()
-        appended = _records(self.path, self._format) if self.path.exists() else ()
+        """The rows that are there already."""
         present = Counter[int]()
-        for record in filter(_is_row, stored):
-            present[_identity(record.values)] += 1
-            yield record
+        for record in _records(self.output) if self.output != self.path and self.output.exists() else ():
+            if record.values:
+                present[_identity(record.values)] += 1
+                yield record
         # A run can be killed after its journal has gone into the Parquet file, and before it is removed.
-        yield from (record for record in filter(_is_row, appended) if not (present and _take(present, record.values)))
+        yield from (record for record in self._appended() if not (present and _take(present, record.values)))
+
+    def _appended(self) -> Iterator[Record]:
+        """The rows of the file that is appended to. Reading them takes on its layout."""
+        self._format, self._read_at = _format(self.path, self._names), stamp_of(self.path)
+        yield from (each for each in (_records(self.path, self._format) if self.path.exists() else ()) if each.values)
 
     def clear(self) -> None:
         """Make way for a new run. A file that a person has edited is kept under another name."""
@@ -118,6 +122,7 @@ class ResultFile:
         self._open()
         try:
             yield
+            self(Batch([]))
         finally:
             if not self._file.closed:
                 with self._file, self._naming_faults():
@@ -136,7 +141,9 @@ class ResultFile:
             self._recent.extend(pickle.dumps([row.get(name) for name in self._names]) for row in rows)
 
     def _open(self) -> None:
-        """Go on at the end of the file, whose layout has been read."""
+        """Go on at the end of the file, in the layout that it has now."""
+        if stamp_of(self.path) != self._read_at:
+            deque(self._appended(), maxlen=0)
         with self._naming_faults():
             self._file = self.path.open("a+b", buffering=0)
             self._size = self._file.tell()
@@ -162,38 +169,36 @@ class ResultFile:
         return not (is_same and self._first_bytes().startswith(self._start))
 
     def _follow(self) -> None:
-        """Go on in the file that is there now, in its layout, and first add the rows that it has lost."""
+        """Go on in the file that is there now, and first add the rows that it has lost."""
         seen = None
         while seen != (seen := stamp_of(self.path)):
             time.sleep(SAVE_SECONDS)
-        is_gone, was_replaced = not (self.path.exists() and self.path.stat().st_size), not self._is_at_path()
-        self._format = _format(self.path, self._names)
+        is_rotated = self._endless and not (self.path.exists() and self.path.stat().st_size)
+        was_replaced = not self._is_at_path()
         try:
-            present = Counter(
-                _identity(each.values) for each in (() if is_gone else _records(self.path, self._format)) if each.values
-            )
+            present = Counter(_identity(record.values) for record in self._appended())
         except FoborError as error:
             kept = self.path.rename(_free_name(self.path, "saved"))
             log.warning("%s It is now %s, and the rows go on in a new file.", error, kept)
-            self._format, present = _format(self.path, self._names), Counter()
+            present = Counter()
         with io.TextIOWrapper(io.BufferedReader(self._file), "utf-8", "surrogateescape", newline="") as before:
             self._open()
-            if is_gone and self._endless:
+            if is_rotated:
                 self._recent.clear()
-                return
-            if was_replaced:  # the file that we had open is whole, though it has lost its name
+            elif was_replaced:  # the file that we had open is whole, though it has lost its name
                 before.seek(0)
-                rows = (record.checked() for record in _format(self.path).read(before) if record.values)
+                self._restore((each.values for each in _format(self.path).read(before) if each.values), present)
             else:
-                rows = (dict(zip(self._names, pickle.loads(row), strict=True)) for row in self._recent)
-            restored = 0
-            for lost in batched((row for row in rows if not _take(present, row)), 1000):
-                self._write(self._format.encode(lost))
-                restored += len(lost)
-        if restored == RECENT_ROWS and not was_replaced:
-            log.warning(
-                "%s was saved over more than its last %d rows. --resume scores lost photos again.", self.path, restored
-            )
+                recent = (dict(zip(self._names, pickle.loads(row), strict=True)) for row in self._recent)
+                if self._restore(recent, present) == RECENT_ROWS:
+                    log.warning("%s was saved over more than %d rows. The older ones are lost.", self.path, RECENT_ROWS)
+
+    def _restore(self, rows: Iterable[Row], present: Counter[int]) -> int:
+        restored = 0
+        for lost in batched((row for row in rows if not _take(present, row)), 1000):
+            self._write(self._format.encode(lost))
+            restored += len(lost)
+        return restored
 
     def _write(self, text: str) -> None:
         data = memoryview(_encoded(text))
@@ -229,13 +234,9 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _is_row(record: Record) -> bool:
-    return bool(record.values)
-
-
 def _identity(row: Row) -> int:
-    """The same for two copies of a row, whatever a person has since done to one's verdict or to its path's folders."""
-    return hash((os.path.basename(str(row["path"])), row["stamp"], frame_of(row)))
+    """The same for two copies of a row, whatever a person has since done to one's verdict or label."""
+    return hash((os.path.normpath(str(row["path"])), row["stamp"], frame_of(row)))
 
 
 def _take(present: Counter[int], row: Row) -> bool:

@@ -1,7 +1,6 @@
 """What has a row already. All of this is learned from the rows themselves, and none of them is changed."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -23,8 +22,8 @@ class _Entry(NamedTuple):
 
     stamp: str
     fingerprint: int = 0
-    verdict: str = ""
-    label: str | None = None
+    answer: Row | None = None
+    is_corrected: bool = False
     frames: int = 0
     gaps: tuple[float, ...] = ()
 
@@ -49,15 +48,18 @@ class Ledger:
         if _is_live(row):
             return
         key, stamp = self._key(row["path"]), Stamp.of(row).file
-        entry = self._entries.get(key)
-        if not (entry and (entry.stamp == stamp or still_holds(key, entry.stamp))):
-            entry = _Entry(stamp)
+        entry = self._entries.get(key) or _Entry(stamp)
+        if entry.stamp != stamp:
+            if not still_holds(key, entry.stamp):
+                entry = _Entry(stamp)
+            elif (entry.frames or entry.is_corrected) and not still_holds(key, stamp):
+                return  # a spreadsheet has sorted an outdated row below the current one
         if frame_of(row):
             entry = entry._replace(stamp=stamp, frames=entry.frames | 1 << row["frame"])
         elif _is_gap(row):
             entry = entry._replace(stamp=stamp, gaps=(*entry.gaps, row["seconds"]))
         else:
-            entry = _Entry(stamp, _fingerprint(row), sys.intern(row["verdict"]), row["label"], *entry[-2:])
+            entry = _Entry(stamp, _fingerprint(row), _shared(row["verdict"], row["label"]), is_corrected(row))
         self._entries[key] = entry
 
     def redo(self, row: Row) -> None:
@@ -83,8 +85,10 @@ class Ledger:
         if entry := self._entries.get(key := self._key(row["path"])):
             if frame_of(row):
                 earlier = self._redone.pop((key, row["frame"]), None)
-            elif entry.fingerprint == _fingerprint(row):  # only its time is new, as after a copy to another disk
-                earlier = row | {"verdict": entry.verdict, "label": entry.label}
+            elif entry.answer and entry.fingerprint == _fingerprint(
+                row
+            ):  # only its time is new, as after a copy to another disk
+                earlier = row | entry.answer
                 self._entries[key] = entry._replace(stamp=row["stamp"] or "")
         return Outcome(earlier, outcome.pixels, is_new=False) if earlier else outcome
 
@@ -109,6 +113,12 @@ def _is_live(row: Row) -> bool:
 def _is_gap(row: Row) -> bool:
     """Whether it is the error row of a stretch of video."""
     return all(name in row for name in FRAME_COLUMNS) and row["seconds"] is not None and row["frame"] is None
+
+
+@lru_cache(maxsize=4096)
+def _shared(verdict: str, label: str | None) -> Row:
+    """Entries share their answers, since there can be millions of them."""
+    return {"verdict": verdict, "label": label}
 
 
 def _fingerprint(row: Row) -> int:

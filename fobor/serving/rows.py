@@ -53,5 +53,6 @@ def to_row(result: Result, run: str, stamp: str | None) -> Row:
     return row | {"run": run, "stamp": stamp}
 
 
+@lru_cache(maxsize=256)
 def is_number(column: str) -> bool:
     return column in ("score", "percentile", "seconds", *WHERE_COLUMNS[:4]) or column.startswith("probability")

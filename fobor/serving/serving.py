@@ -52,15 +52,10 @@ def serve_batch(
     With `ray`, a cluster's address or "local", Ray Data does the scoring. The other keywords are `Detector.load`'s.
     """
     path_lists, output = list(path_lists), Path(output)
-    for name in (str(each) for each in (bundle, *path_lists)):
-        check(public_name(name) == name, f"{public_name(name)} is an address. Name the bundle first, then the cameras.")
+    _check_names(bundle, *path_lists)
+    _check_sorting(sort_into, sort_mode, dry_run)
     inputs = Inputs(paths, path_lists, every, watch, stop or threading.Event())
-    check(not (ray and inputs.has_frames), "videos and cameras are scored on one machine. Leave out --ray.")
-    check(not (ray and watch), "--watch runs on one machine. Leave out --ray.")
-    check("" not in (sort_into, ray), "--sort-into or --ray is empty. Give it a value, or leave it out.")
-    check(bool(sort_into) or not dry_run, "--dry-run shows what --sort-into would do. Add --sort-into DIR.")
-    check(bool(sort_into) or not sort_mode, "--sort-mode says how --sort-into files photos. Add --sort-into DIR.")
-    _check_loading(bundle, ray, **loading)
+    _check_loading(bundle, ray, inputs, **loading)
     sorter = Sorter(Path(sort_into), sort_mode or "copy", dry_run) if sort_into else None
     summary, ledger, drift = Summary(), Ledger(watch), DriftMonitor(live=inputs.is_endless)
     # These also see the rows of earlier runs.
@@ -84,7 +79,7 @@ def serve_batch(
             file.clear()
         stack.enter_context(file.appending())
         bar = progress_sink(None if watch or inputs.has_frames else inputs.walk.paths, summary.resumed)
-        sinks = [file, *bookkeepers, drift_sink(drift, scorer.bundle), stack.enter_context(bar)]
+        sinks: list[Sink] = [file, *bookkeepers, drift_sink(drift, scorer.bundle), stack.enter_context(bar)]
         started = time.perf_counter()
         _deliver(map(ledger.compare, _scored(source, scorer, inputs.is_endless)), sinks)
         summary.seconds, summary.used, summary.drift = time.perf_counter() - started, scorer.describe(), drift.summary()
@@ -126,9 +121,22 @@ def _scorer(
     )
 
 
+def _check_names(*files: object) -> None:
+    """The message for a missing file would show the password of an address that was given in its place."""
+    for name in map(str, files):
+        check(public_name(name) == name, f"{public_name(name)} is an address. Name the bundle first, then the cameras.")
+
+
+def _check_sorting(sort_into: PathLike | None, sort_mode: str | None, dry_run: bool) -> None:
+    check(sort_into != "", "--sort-into is empty. Give it a folder, or leave it out.")
+    check(bool(sort_into) or not dry_run, "--dry-run shows what --sort-into would do. Add --sort-into DIR.")
+    check(bool(sort_into) or not sort_mode, "--sort-mode says how --sort-into files photos. Add --sort-into DIR.")
+
+
 def _check_loading(
     bundle: PathLike | Detector,
     ray: str | None,
+    inputs: Inputs,
     device: str = "auto",
     engine: str = "auto",
     threads: int | None = None,
@@ -142,6 +150,9 @@ def _check_loading(
         not trust_engine or (device != "cpu" and engine in ("auto", "tensorrt")),
         "--trust-engine is for TensorRT on a GPU. Leave it out, or change --device and --engine.",
     )
+    check(ray != "", "--ray is empty. Give it an address, or leave it out.")
+    check(not (ray and inputs.has_frames), "videos and cameras are scored on one machine. Leave out --ray.")
+    check(not (ray and inputs.watch), "--watch runs on one machine. Leave out --ray.")
     check(not (ray and ":" in device), "Ray hands out the cluster's GPUs itself. Use --device cuda, with no number.")
     if trust_engine and not isinstance(bundle, Detector):
         check(

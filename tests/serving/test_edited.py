@@ -88,6 +88,68 @@ def test_added_columns_and_rows_survive_as_they_were_saved(serve, first, dialect
     assert serve(resume=True).resumed == 4
 
 
+@pytest.mark.parametrize(("old", "new"), [(b"\r\n", b"\r"), (b",", b", "), (b",-", ",\N{MINUS SIGN}".encode())])
+def test_other_line_ends_spaces_and_minus_signs(serve, old, new):
+    serve()
+    scores = [row["score"] for row in read_rows(ROWS)]
+    assert old in ROWS.read_bytes()
+    ROWS.write_bytes(saved := ROWS.read_bytes().replace(old, new))
+    add(3)
+    assert (serve(resume=True).resumed, ROWS.read_bytes().startswith(saved), len(names())) == (3, True, 4)
+    assert [row["score"] for row in read_rows(ROWS)][:3] == scores
+
+
+def test_a_file_that_is_saved_while_its_rows_are_filed_is_read_again(serve, monkeypatch):
+    serve()
+    rows = [{"note": "mine", **row} for row in read_csv(ROWS)]
+    add(3)
+    link = sorting.MODES["link"]
+
+    def link_and_save(source, target):
+        if source.name == "2.png":
+            save(rows, path="new.csv")
+            os.replace("new.csv", ROWS)
+        link(source, target)
+
+    monkeypatch.setitem(sorting.MODES, "link", link_and_save)
+    serve(resume=True, sort_into="sorted", sort_mode="link")
+    assert [(row["note"], row["path"]) for row in read_csv(ROWS)] == [
+        ("mine" * (n < 3), f"in/{n}.png") for n in range(4)
+    ]
+
+
+def test_a_correction_holds_though_an_outdated_row_is_sorted_below_it(serve):
+    serve()
+    FRAMES[5].save("in/0.png")
+    serve(resume=True)
+    *earlier, current = read_csv(ROWS)
+    save([current | {"verdict": "known", "label": "class 1"}, *earlier])
+    assert (serve(resume=True, sort_into="sorted").resumed, len(names())) == (3, 4)
+    assert filed() == ["known/class 1/0.png", "known/class 1/1.png", "unknown/2.png"]
+
+
+def test_a_photo_that_is_put_back_gets_the_last_word(serve):
+    serve()
+    shutil.copy2("in/0.png", "kept.png")
+    FRAMES[5].save("in/0.png")
+    serve(resume=True)
+    shutil.copy2("kept.png", "in/0.png")
+    serve(resume=True)
+    assert [row["verdict"] for row in read_rows(ROWS) if row["path"] == "in/0.png"] == ["known", "unknown", "known"]
+
+
+def test_parquet_gets_each_row_once_though_photos_are_twins_or_its_journal_is_left(serve, monkeypatch):
+    pytest.importorskip("pyarrow")
+    unlink = Path.unlink
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", lambda path, **how: path.suffix == ".jsonl" or unlink(path, **how))
+        serve("rows.parquet")
+    assert os.path.exists("rows.parquet.partial.jsonl")
+    shutil.copytree("in", "twins")
+    assert serve("rows.parquet", ["in", "twins"], resume=True).resumed == 3
+    assert names("rows.parquet") == ["0.png", "1.png", "2.png"] * 2
+
+
 def test_a_title_an_unheaded_note_and_a_last_remark_survive(serve):
     serve()
     ROWS.write_text(saved := "Line 2, Monday\n" + ROWS.read_text().rstrip() + ",odd one\nall checked")

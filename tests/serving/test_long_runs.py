@@ -98,6 +98,17 @@ def test_a_run_that_ends_writes_a_removed_file_again():
     assert column("path") == ["in/0.png", "in/1.png"]
 
 
+def test_a_slip_in_a_saved_file_does_not_stop_the_run_and_numbers_come_back_as_numbers():
+    with (file := ResultFile(ROWS, columns(1), endless=True)).appending():
+        file(batch([0]))
+        view = [row | {"verdict": "good"} for row in read_csv(ROWS)]
+        for number in (1, 2):
+            file(Batch([Outcome(made_up(number, score=-0.5))]))
+            save(view, path="new.csv")
+            os.replace("new.csv", ROWS)
+    assert [(row["verdict"], row["score"]) for row in read_csv(ROWS)] == [("good", "0.5"), *[("unknown", "-0.5")] * 2]
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_view_that_is_older_than_the_rows_in_memory(monkeypatch, caplog, in_place):
     monkeypatch.setattr(result_file, "RECENT_ROWS", 5)

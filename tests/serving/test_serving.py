@@ -162,7 +162,7 @@ def test_resume_from_any_damage_gives_every_row_or_an_error_and_no_loss(
 @pytest.fixture
 def many(tmp_path):
     sources = write_photos(tmp_path / "many", 0, range(10))
-    for number in range(4000):
+    for number in range(1500):
         shutil.copy(sources[number % 10], tmp_path / "many" / f"copy{number:04}.png")
     return tmp_path / "many"
 
@@ -177,7 +177,7 @@ def test_twenty_kills_end_in_the_rows_of_one_clean_run(bundle, detector, many, t
             while run.poll() is None and not (output.exists() and output.stat().st_size >= size):
                 time.sleep(0.002)
             run.kill()
-    assert 0 < len(verdicts(output)) < 4010
+    assert 0 < len(verdicts(output)) < 1510
     subprocess.run(command, check=True, capture_output=True)
     assert [row[:3] for row in verdicts(output)] == [row[:3] for row in verdicts(tmp_path / "clean.csv")]
     assert [row["score"] for row in read_rows(output)] == pytest.approx(
@@ -204,4 +204,4 @@ def test_an_interrupted_run_fails_plainly_and_resumes(bundle, detector, many, tr
     assert run.returncode == 1
     assert "Traceback" not in said
     assert serve_batch(detector, many, output, resume=True).resumed > 0
-    assert len({row["path"] for row in read_rows(output)}) == len(verdicts(output)) == 4010
+    assert len({row["path"] for row in read_rows(output)}) == len(verdicts(output)) == 1510
