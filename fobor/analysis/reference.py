@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fobor.bundle.bundle import INPUT
 from fobor.errors import require
 from fobor.runtime.engines.base import Graph, Outputs, joined
-from fobor.runtime.engines.onnxruntime import import_onnxruntime
+from fobor.runtime.engines.onnxruntime import WEIGHTS_FOLDER, import_onnxruntime
 from fobor.system.machine import usable_cores
 
 
@@ -39,7 +39,7 @@ def run_in_float32(graph: Graph, photos: Sequence[np.ndarray]) -> Outputs:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.path.parent))
+    options.add_session_config_entry(WEIGHTS_FOLDER, str(graph.path.parent))
     model = widened(onnx.load(graph.path, load_external_data=False))
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     step = max(1, 8 // graph.views)

@@ -60,7 +60,6 @@ class Graph:
     precision: str
     encoder: dict[str, Any]
     head: dict[str, Any] | None = None
-    tolerance: float = 0.0
     engine_file: Path | None = None
     engine_built_for: str | None = None
     parts: tuple[Graph, ...] = ()
@@ -95,7 +94,6 @@ class Graph:
             manifest.precision,
             manifest.encoder,
             manifest.head,
-            manifest.probe_tolerance,
             bundle.path(TRT_ENGINE) if TRT_ENGINE in bundle.files else None,
             manifest.engine_built_for,
         )

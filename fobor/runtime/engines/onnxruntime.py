@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,7 @@ from fobor.runtime.pixels import Pixels, device_of, on_host
 from fobor.system.machine import Gpu, OutOfMemoryError, gpu_advice, why_cuda_fails
 
 CUDA = "CUDAExecutionProvider"
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 MEMORY_MESSAGES = ("failed to allocate", "out of memory", "alloc_failed", "is smaller than requested")
 
 
@@ -28,6 +30,32 @@ def import_onnxruntime() -> ModuleType:
 
     onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def with_half_products(path: Path) -> bytes:
+    """An int8 graph with its rounded values multiplied in fp16, which holds them almost exactly.
+
+    The CUDA provider has no kernels for int8 layers of this form, and would multiply in float32, many times slower.
+    """
+    import onnx
+
+    def cast(source: str, target: str, to: int) -> onnx.NodeProto:
+        return onnx.helper.make_node("Cast", [source], [target], to=to)
+
+    model, nodes = onnx.load(path, load_external_data=False), []
+    rounded = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    for node in model.graph.node:
+        if node.op_type in ("MatMul", "Gemm") and rounded.issuperset(node.input[:2]):
+            result, sources = node.output[0], list(node.input)
+            node.input[:], node.output[0] = [f"{result}.{name}.half" for name in sources], f"{result}.half"
+            nodes += [cast(*names, onnx.TensorProto.FLOAT16) for names in zip(sources, node.input, strict=True)]
+            nodes += [node, cast(node.output[0], result, onnx.TensorProto.FLOAT)]
+        else:
+            nodes.append(node)
+    model.graph.CopyFrom(
+        onnx.helper.make_graph(nodes, model.graph.name, model.graph.input, model.graph.output, model.graph.initializer)
+    )
+    return model.SerializeToString()
 
 
 class OnnxRuntimeEngine(Engine):
@@ -53,8 +81,11 @@ class OnnxRuntimeEngine(Engine):
         session_options.log_severity_level = 4  # errors come back as exceptions
         # With a worker a core, each caller's own thread does all its work, and no core waits for another.
         session_options.intra_op_num_threads = 1 if gpu else self.threads // self.workers
-        if self._simulates_int8:  # the weights are then made float once, and not again for each batch
-            session_options.add_session_config_entry("session.disable_quant_qdq", "1")
+        model: str | bytes = str(graph.path)
+        if self._converts_int8:
+            model = with_half_products(graph.path)
+            session_options.add_session_config_entry(WEIGHTS_FOLDER, str(graph.path.parent))
+            session_options.add_session_config_entry("session.disable_quant_qdq", "1")  # converts the weights once
         providers: list[Any] = ["CPUExecutionProvider"]
         if gpu:
             with redirect_stdout(sys.stderr):  # it prints its complaints, and rows may be going to standard output
@@ -63,7 +94,7 @@ class OnnxRuntimeEngine(Engine):
             settings = {"device_id": gpu.index, "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}
             providers.insert(0, (CUDA, settings))
         try:
-            self.session = self.ort.InferenceSession(str(graph.path), session_options, providers, enable_fallback=False)
+            self.session = self.ort.InferenceSession(model, session_options, providers, enable_fallback=False)
         except Exception as error:  # its errors share no base class
             raise FoborError(f"ONNX Runtime can't load the graph on {self.device}: {error}") from None
         check(
@@ -73,12 +104,12 @@ class OnnxRuntimeEngine(Engine):
         )
 
     @property
-    def _simulates_int8(self) -> bool:
+    def _converts_int8(self) -> bool:
         return bool(self.gpu) and PRECISIONS[self.graph.precision].quantised
 
     @property
     def precision(self) -> str:
-        return "fp32 on int8 values" if self._simulates_int8 else super().precision
+        return "fp16 products of int8 values" if self._converts_int8 else super().precision
 
     def execute(self, photos: Sequence[Pixels]) -> Outputs:
         try:

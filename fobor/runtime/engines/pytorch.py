@@ -41,10 +41,6 @@ class PyTorchEngine(Engine):
             return self.runner.run(self.gatherer.collect(photos), self.batch_size)
         return self.runner.run(on_host(photos), self.batch_size)
 
-    def warm_up(self) -> None:
-        self.runner.compile_soon()
-        super().warm_up()
-
     @property
     def precision(self) -> str:
         name = self.graph.precision

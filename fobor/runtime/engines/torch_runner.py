@@ -1,8 +1,7 @@
-"""Running the `network` modules themselves: plainly on a CPU, and on a GPU compiled and as CUDA graphs."""
+"""Running the `network` modules themselves: plainly on a CPU, and on a GPU as CUDA graphs."""
 
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,21 +14,16 @@ from torch import Tensor
 from fobor.bundle.bundle import ENCODER_WEIGHTS, HEAD_WEIGHTS
 from fobor.errors import FoborError
 from fobor.network.composed import load_network
+from fobor.network.transformer import Block
 from fobor.runtime.borrowing import Lender
 from fobor.runtime.engines.base import GPU_WORKERS, Graph, Outputs
-from fobor.runtime.self_test import disagreement
 from fobor.system.machine import OutOfMemoryError
-from fobor.system.progress import log
 
 if TYPE_CHECKING:
     from fobor.runtime.gpu.cuda import DeviceBatch
 
-# Compiling takes about this long, so it waits until the GPU has been as busy. A short run never pays for it.
-COMPILE_AFTER_SECONDS = 20.0
-# Capture is a process-wide state, and so is torch.compile's.
+# A CUDA graph is a recording of a batch's kernels, which one call replays. One is recorded at a time in a process.
 _CAPTURING = threading.Lock()
-
-Network = Callable[[Tensor], dict[str, Tensor]]
 
 
 def _load(graph: Graph) -> torch.nn.Module:
@@ -41,6 +35,19 @@ def _load(graph: Graph) -> torch.nn.Module:
         raise
     except Exception as error:  # a manifest that misfits its weights can fail anywhere in a constructor
         raise FoborError(f"PyTorch can't build the network: {' '.join(str(error).split())[:300]}") from None
+
+
+def with_half_norms(network: torch.nn.Module) -> torch.nn.Module:
+    """An fp16 encoder converts to float32 and back around each layer norm, so that its sums can't overflow.
+
+    torch's own kernel makes those sums in float32 anyway, so the transformer's blocks are spared the conversions.
+    """
+    for block in list(network.modules()):
+        if isinstance(block, Block):
+            for name, old in (("norm1", block.norm1), ("norm2", block.norm2)):
+                setattr(block, name, new := torch.nn.LayerNorm(list(old.normalized_shape), old.eps, dtype=torch.half))
+                new.load_state_dict(old.state_dict())
+    return network
 
 
 @contextmanager
@@ -64,9 +71,6 @@ class CpuRunner:
     def __init__(self, graph: Graph) -> None:
         self.network = _load(graph)
 
-    def compile_soon(self) -> None:
-        """The other engines are the fast ones on a CPU."""
-
     @torch.no_grad()
     def run(self, photos: Any, full: int) -> Outputs:
         pixels = torch.from_numpy(np.stack(photos))
@@ -86,21 +90,15 @@ class CudaRunner:
     """Batches are padded to a power of two, each size a CUDA graph. All replay on one stream and share memory."""
 
     def __init__(self, graph: Graph, index: int) -> None:
-        self.graph, self.device = graph, torch.device("cuda", index)
+        self.device, network = torch.device("cuda", index), _load(graph)
         try:
-            self.network = _load(graph).to(self.device)
+            self.network = (with_half_norms(network) if graph.encoder.get("half") else network).to(self.device)
         except torch.OutOfMemoryError:
             raise FoborError(f"cuda:{index} has too little free memory for the weights. Free some.") from None
-        self.compiled_for: int | None = None
         self._stream = torch.cuda.Stream(self.device)
         self._captures: dict[int, _CapturedGraph] = {}
-        self._busy_seconds = 0.0
         self._launching = threading.Lock()
         self._copy_streams = Lender(torch.cuda.Stream(self.device) for _ in range(GPU_WORKERS))
-
-    def compile_soon(self) -> None:
-        """At the next full batch."""
-        self._busy_seconds = float("inf")
 
     @torch.no_grad()
     def run(self, photos: list[np.ndarray] | DeviceBatch, full: int) -> Outputs:
@@ -112,9 +110,7 @@ class CudaRunner:
                     with torch.cuda.stream(self._stream):
                         outputs = self._launch(pixels, full)
                     copying.wait_stream(self._stream)
-                started = time.perf_counter()
                 copying.synchronize()
-                self._busy_seconds += (time.perf_counter() - started) / GPU_WORKERS
                 return {name: value.cpu().numpy() for name, value in outputs.items()}
         except torch.OutOfMemoryError as error:
             with self._launching:
@@ -132,38 +128,18 @@ class CudaRunner:
     def _launch(self, pixels: Tensor, full: int) -> dict[str, Tensor]:
         rows = len(pixels)
         size = max(rows, min(full, 1 << (rows - 1).bit_length()))
-        if rows == full != self.compiled_for and self._busy_seconds > COMPILE_AFTER_SECONDS and self.graph.head:
-            self.compiled_for = full
-            self._compile(pixels)
         if size not in self._captures:
-            self._captures[size] = self._capture(self.network, pixels.new_zeros((size, *pixels.shape[1:])))
+            self._captures[size] = self._capture(pixels.new_zeros((size, *pixels.shape[1:])))
         captured = self._captures[size]
         captured.pixels[:rows].copy_(pixels)
         captured.graph.replay()
         return {name: value[:rows].clone() for name, value in captured.outputs.items()}
 
-    def _capture(self, network: Network, pixels: Tensor) -> _CapturedGraph:
+    def _capture(self, pixels: Tensor) -> _CapturedGraph:
         with _CAPTURING, without_tf32():
-            network(pixels)  # kernels are chosen, and compiled, outside the capture
+            self.network(pixels)  # kernels are chosen outside the capture
             graph = torch.cuda.CUDAGraph()
             pool = next((captured.graph.pool() for captured in self._captures.values()), None)
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                outputs = network(pixels)
+                outputs = self.network(pixels)
         return _CapturedGraph(graph, pixels, outputs)
-
-    def _compile(self, pixels: Tensor) -> None:
-        """The compiled network takes over the full batches, once it has agreed with the plain one on this batch."""
-        log.info("Compiling for %s.", self.device)
-        with _CAPTURING, without_tf32():
-            expected = {name: value.cpu().numpy() for name, value in self.network(pixels).items()}
-        try:
-            captured = self._capture(torch.compile(self.network, dynamic=False, fullgraph=True), pixels.clone())
-        except torch._dynamo.exc.TorchDynamoException as error:
-            log.warning("Going on uncompiled: %s", str(error).splitlines()[0])
-            return
-        captured.graph.replay()
-        got = {name: value.cpu().numpy() for name, value in captured.outputs.items()}
-        if fault := disagreement(got, expected, self.graph.tolerance):
-            log.warning("Going on uncompiled, because when compiled %s.", fault)
-        else:
-            self._captures[len(pixels)] = captured

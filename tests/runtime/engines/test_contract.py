@@ -9,9 +9,11 @@ import torch
 import fobor
 from bench.photos import class_photo
 from fobor.bundle.bundle import EXPLAINED, SERVED
+from fobor.network.precision import to_half
+from fobor.network.transformer import Block
 from fobor.runtime.engines import ENGINES, open_engines, why_unavailable
 from fobor.runtime.engines.base import EngineOptions, Graph
-from fobor.runtime.engines.torch_runner import CpuRunner
+from fobor.runtime.engines.torch_runner import CpuRunner, with_half_norms
 from fobor.system.machine import OutOfMemoryError
 
 # A share of the spread of known scores. In int8 a rounding difference can move a value by a whole step.
@@ -121,12 +123,13 @@ def test_pytorch_survives_a_real_shortage_of_memory(seeded_bundle):
     assert_agree(bundle, got, {"score": np.tile(expected["score"], 512)})
 
 
-@pytest.mark.gpu
-def test_pytorch_gives_the_same_once_compiled(seeded_bundle, caplog):
-    bundle = seeded_bundle("fp16", True)
-    engine, photos = open_engines(Graph.of(bundle), "cuda:0", "pytorch", EngineOptions(8))[0], pixels_for(bundle, 11)
-    plain = engine.run(photos)
-    engine.runner.compile_soon()
-    assert_agree(bundle, engine.run(photos), plain)
-    assert engine.runner.compiled_for == 8
-    assert "uncompiled" not in caplog.text
+def test_norms_in_half_precision_survive_values_whose_squares_would_overflow():
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    block = Block(64, 2, 128, quick_gelu=False).requires_grad_(False)
+    torch.nn.init.normal_(block.norm1.weight)
+    to_half(block)
+    x = (3000 * torch.randn(2, 5, 64)).to(device, torch.half)
+    expected = block.to(device).norm1(x)
+    assert with_half_norms(block).norm1.weight.dtype == torch.half
+    torch.testing.assert_close(block.to(device).norm1(x), expected, atol=1e-3, rtol=2e-3)  # two roundings to fp16

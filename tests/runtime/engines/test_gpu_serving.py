@@ -3,17 +3,20 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import fobor
 from bench.photos import class_photo
+from fobor.bundle.bundle import Bundle
 from fobor.runtime.engines import torch_runner, why_unavailable
-from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine
+from fobor.runtime.engines.base import EngineOptions, Graph
+from fobor.runtime.engines.onnxruntime import OnnxRuntimeEngine, with_half_products
 from fobor.runtime.engines.tensorrt import TensorRtEngine
 from fobor.runtime.pixels import DevicePhoto, device_of
 from tests.helpers import run_python
-from tests.runtime.engines.samples import CPU_INT8
+from tests.runtime.engines.samples import CPU_INT8, cpu_scores, noise
 from tests.runtime.engines.standins.driver import CARD
 
 
@@ -107,6 +110,19 @@ def test_onnx_runtime_takes_a_cpus_bundle_without_tf32_and_prints_nothing(trt, o
         assert (detector.engines[0].name, detector.engines[0].gpu) == ("onnxruntime", CARD)
     assert ort.settings["use_tf32"] == 0
     assert not capsys.readouterr().out
+
+
+def test_onnx_runtime_multiplies_int8_in_half_precision_on_a_gpu(ort):
+    graph = Graph.of(Bundle.open(CPU_INT8))
+    converted = onnx.shape_inference.infer_shapes(onnx.load_from_string(with_half_products(graph.path))).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in converted.value_info}
+    halves = {name for name in types if types[name] == onnx.TensorProto.FLOAT16}
+    products = [node for node in converted.node if node.op_type in ("MatMul", "Gemm") and node.output[0] in halves]
+    assert len(products) == len(graph.encoder["quantised"]) > 0
+    engine, photos = OnnxRuntimeEngine(graph, CARD, EngineOptions()), noise(graph, 6)
+    assert engine.precision == "fp16 products of int8 values"
+    tolerance = Bundle.open(CPU_INT8).manifest.probe_tolerance
+    np.testing.assert_allclose(engine.run(photos)["score"], cpu_scores(graph, photos), atol=tolerance)
 
 
 def test_a_driver_older_than_onnx_runtimes_cuda_is_named(ort, cards):
