@@ -1,12 +1,11 @@
-"""SigLIP's text encoder, which is not causal and reads its padding, so that no two prompts share any work.
+"""SigLIP's text encoder. It is not causal and it attends to its padding, so no two prompts share any work.
 
-Most of a prompt's 64 tokens are padding. Tuning keeps the padding's keys and values as they were for the context
-that it started from, and runs only the words and the last token, which gives the feature. That is exact at the start,
-and about an eighth of the work.
+Most of a prompt's 64 tokens are padding. Tuning keeps the padding's keys and values as they were for the initial
+context, and runs only the words and the last token, which gives the feature. That is exact at the first step, and
+takes about an eighth of the work.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -19,16 +18,8 @@ from fobor.toolkit.text import Prompt, TextEncoder
 from fobor.toolkit.vocabulary import PAD
 
 PROMPTS_AT_ONCE = 32
-# Each takes 2.4 MB in ViT-B's tower, in 16 bits.
+# The padding of this many prompts stays in memory. Each takes 2.4 MB in ViT-B's tower, in 16 bits.
 PROMPTS_HELD = 256
-
-
-@dataclass(frozen=True)
-class Padded:
-    """Some prompts, and the context that their padding has seen, if any."""
-
-    prompts: Sequence[Prompt]
-    start: Tensor | None
 
 
 class PaddedTextEncoder(TextEncoder):
@@ -39,20 +30,16 @@ class PaddedTextEncoder(TextEncoder):
         super().__init__(vocabulary, length, width, heads, hidden, depth, out, False, 1e-6)
         for block in self.blocks:
             block.set_submodule("activation", nn.GELU("tanh"))
-        self._held: dict[tuple[int, ...], Tensor] = {}
+        self._held: dict[Prompt, Tensor] = {}
         self._held_for: Tensor | None = None
 
-    def pack(self, prompts: Sequence[Prompt], start: Tensor | None = None) -> Padded:
-        if start is not None and start is not self._held_for:
-            self._held, self._held_for = {}, start
-        return Padded(prompts, start)
-
-    def forward(self, padded: Padded, learned: Tensor | None = None) -> Tensor:
-        if padded.start is None:
-            batches = progress(list(batched(padded.prompts, PROMPTS_AT_ONCE)), "Encoding text", "batches")
+    def forward(self, prompts: Sequence[Prompt], learned: Tensor | None = None, start: Tensor | None = None) -> Tensor:
+        if start is None:
+            batches = progress(list(batched(prompts, PROMPTS_AT_ONCE)), "Encoding text", "batches")
             return torch.cat([self.feature(list(self._whole(batch, learned))[-1][:, -1]) for batch in batches])
-        batches = batched(padded.prompts, 2 * PROMPTS_AT_ONCE)
-        return torch.cat([self._words_only(batch, padded.start, learned) for batch in batches])
+        if start is not self._held_for:
+            self._held, self._held_for = {}, start
+        return torch.cat([self._words_only(batch, start, learned) for batch in batched(prompts, 2 * PROMPTS_AT_ONCE)])
 
     def _whole(self, prompts: Sequence[Prompt], learned: Tensor | None) -> Iterator[Tensor]:
         """Each block's keys and values, [N, length, 2 W], and then the last block's last token."""
@@ -66,13 +53,14 @@ class PaddedTextEncoder(TextEncoder):
         yield x
 
     def _words_only(self, prompts: Sequence[Prompt], start: Tensor, learned: Tensor | None) -> Tensor:
+        """The prompts' features, from their words and last token, which attend to one another and to the padding."""
         length, tokens, fixed = len(self.positions), self._tokens(prompts), self._padding(prompts, start)
         lengths = torch.tensor([min(len(prompt), length - 1) for prompt in prompts], device=tokens.device)[:, None]
         live = torch.tensor([*range(int(lengths.max())), length - 1], device=tokens.device)
         every = torch.arange(length, device=tokens.device)
         is_run = (live < lengths) | (live == length - 1)
         seen = torch.cat([is_run, (every >= lengths) & (every < length - 1)], 1)[:, None, None]
-        # Only the tokens that count go through the linear layers. Attention takes them spread out again.
+        # The linear layers take the tokens that are run as one list. `rows` lays them out by prompt for attention.
         x = (self.embedded(tokens[:, live], learned) + self.positions[live])[is_run]
         rows = (is_run.flatten().cumsum(0) - 1).view_as(is_run)
         for block, padding in zip(self.blocks, fixed.unbind(1), strict=True):
@@ -81,17 +69,21 @@ class PaddedTextEncoder(TextEncoder):
             keys, values = (
                 torch.cat(pair, 1) for pair in zip(own, padding.to(queries.dtype).chunk(2, -1), strict=True)
             )
-            x = block.finish(x, attend(queries, keys, values, block.heads, seen)[is_run])
-        return self.feature(x[rows[:, -1]])
+            mixed = attend(queries, keys, values, block.heads, seen)
+            is_last = block is self.blocks[-1]
+            x = block.finish(x[rows[:, -1]], mixed[:, -1]) if is_last else block.finish(x, mixed[is_run])
+        return self.feature(x)
 
     @torch.no_grad()
     def _padding(self, prompts: Sequence[Prompt], start: Tensor) -> Tensor:
         """The keys and values with the context `start`. [N, blocks, length, 2 W]."""
-        found = {key: self._held[key] for key in map(tuple, prompts) if key in self._held}
-        if missing := [key for key in dict.fromkeys(map(tuple, prompts)) if key not in found]:
+        # Contexts that are tuned together lie one after another, and each began as `start`.
+        keys = [tuple(token if token >= 0 else token % len(start) - len(start) for token in each) for each in prompts]
+        found = {key: self._held[key] for key in keys if key in self._held}
+        if missing := [key for key in dict.fromkeys(keys) if key not in found]:
             found |= zip(missing, torch.stack(list(self._whole(missing, start))[:-1], 1), strict=True)
             self._held |= {key: found[key] for key in missing if len(self._held) < PROMPTS_HELD}
-        return torch.stack([found[key] for key in map(tuple, prompts)])
+        return torch.stack([found[key] for key in keys])
 
     def _tokens(self, prompts: Sequence[Prompt]) -> Tensor:
         rows = [[*prompt, *[PAD] * (len(self.positions) - len(prompt))] for prompt in prompts]

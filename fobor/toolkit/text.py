@@ -1,13 +1,14 @@
-"""CLIP's text encoder, run on each distinct beginning of a prompt once and on no padding.
+"""CLIP's text encoder, which runs each shared prefix of the prompts once, and no padding.
 
-The encoder is causal, so prompts that start alike share those tokens' results exactly. The prompts are packed into
-trees of tokens, and each token attends to its own ancestors.
+The encoder is causal, so prompts that start alike have the same results for those tokens. The prompts are packed into
+prefix trees, and each token attends to its own ancestors.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,21 +21,21 @@ TOKENS_A_TREE = 384
 # Past this many trees, training recomputes their activations in place of holding them all.
 TREES_HELD = 8
 
-# Tokens. One below 0 stands for learned vector number -1 - token.
-Prompt = Sequence[int]
+# A prompt's tokens. A negative token stands for a learned vector: -1 for the first, -2 for the second, and so on.
+type Prompt = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Tree:
-    """`ends` are the rows where prompts finish."""
+class Tree(NamedTuple):
+    """A row for each token. `ancestors` is the attention mask, and `ends` are the rows where prompts finish."""
 
     tokens: Tensor
-    positions: Tensor
     ancestors: Tensor
     ends: Tensor
 
 
-def _trees(prompts: Sequence[Prompt], device: torch.device) -> list[Tree]:
+@lru_cache(maxsize=2)  # tuning asks for the same prompts at every step
+def pack(prompts: tuple[Prompt, ...], device: torch.device) -> list[Tree]:
+    """Prefix trees of the prompts, in their order."""
     trees = []
     nodes: dict[tuple[int, int], int] = {}  # (parent row, token) -> row
     ends: list[int] = []
@@ -44,24 +45,20 @@ def _trees(prompts: Sequence[Prompt], device: torch.device) -> list[Tree]:
             row = nodes.setdefault((row, token), len(nodes))
         ends.append(row)
         if len(nodes) >= TOKENS_A_TREE or number == len(prompts):
-            ancestors = torch.eye(len(nodes), dtype=torch.bool)
+            ancestors = np.eye(len(nodes), dtype=bool)
             for (parent, _), child in nodes.items():
                 if parent >= 0:
                     ancestors[child] |= ancestors[parent]
-            parts = (torch.tensor([token for _, token in nodes]), ancestors.sum(1) - 1, ancestors, torch.tensor(ends))
-            trees.append(Tree(*(part.to(device) for part in parts)))
+            parts = [token for _, token in nodes], ancestors, ends
+            trees.append(Tree(*(torch.tensor(part, device=device) for part in parts)))
             nodes, ends = {}, []
     return trees
 
 
 class TextEncoder(nn.Module):
-    """`GENERIC_WORDS` is how many words the feature of text in general is averaged over.
-
-    `CONTEXT_GAIN` is how much longer its token vectors are than CLIP's. Learned ones are scaled by it, so that one
-    learning rate suits every tower.
-    """
-
+    # How many common words are averaged to make the feature of a class name that says nothing.
     GENERIC_WORDS = 500
+    # How much longer the token vectors are than CLIP's. Learned ones are scaled by it, so one learning rate suits all.
     CONTEXT_GAIN = 1.0
 
     def __init__(
@@ -84,10 +81,6 @@ class TextEncoder(nn.Module):
         self.projection = nn.Parameter(torch.empty(width, out))
         self.bias = nn.Parameter(torch.empty(out))
 
-    def pack(self, prompts: Sequence[Prompt], start: Tensor | None = None) -> Any:
-        """The prompts as `forward` takes them. `start` is the context that a tuning of them started from."""
-        return _trees(prompts, self.positions.device)
-
     def embedded(self, tokens: Tensor, learned: Tensor | None) -> Tensor:
         x = self.tokens[tokens.clamp(min=0)]
         if learned is None:
@@ -96,19 +89,20 @@ class TextEncoder(nn.Module):
             tokens[..., None] < 0, F.embedding((-1 - tokens).clamp(min=0), learned * self.CONTEXT_GAIN), x
         )
 
-    def forward(self, trees: Any, learned: Tensor | None = None) -> Tensor:
-        """A unit feature for each packed prompt. `learned` is [vectors, width]."""
+    def forward(self, prompts: Sequence[Prompt], learned: Tensor | None = None, start: Tensor | None = None) -> Tensor:
+        """A unit feature for each prompt. `learned` is [vectors, width], and `start` is where their tuning began."""
+        trees = pack(tuple(prompts), self.positions.device)
         if learned is not None and learned.requires_grad and len(trees) > TREES_HELD:
             return torch.cat([checkpoint(self._encode, tree, learned, use_reentrant=False) for tree in trees])
         return torch.cat([self._encode(tree, learned) for tree in trees])
 
     def _encode(self, tree: Tree, learned: Tensor | None) -> Tensor:
-        x = (self.embedded(tree.tokens, learned) + self.positions[tree.positions])[None]
+        x = (self.embedded(tree.tokens, learned) + self.positions[tree.ancestors.sum(1) - 1])[None]
         for block in self.blocks:
             x = block(x, tree.ancestors)
         return self.feature(x[0, tree.ends])
 
     def feature(self, last: Tensor) -> Tensor:
-        """From the token that sums a prompt up. It is in float32, whatever the blocks are in."""
+        """A prompt's unit feature, from its last token. It is in float32, whatever type the blocks use."""
         with torch.autocast(last.device.type, enabled=False):
             return F.normalize(self.norm(last.float()) @ self.projection + self.bias, dim=-1)

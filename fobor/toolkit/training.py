@@ -134,7 +134,7 @@ def tuned_texts(tuner: Tuner, feed: Feed, shots: list[Shot], job: str = "") -> d
     count = tuner.settings.folds if (folds >= 0).any() else 0
     members = np.stack([np.ones(len(shots), bool), *((folds < 0) | (folds % count != fold) for fold in range(count))])
     contexts = tuner.tune(feed, labels, members, job)
-    text, *fold_texts = map(tuner.features, contexts)
+    text, *fold_texts = (tuner.prompts.tuned(context, tuner.start) for context in contexts)
     return {"context": contexts[0], "text": text} | ({"fold_text": torch.stack(fold_texts)} if fold_texts else {})
 
 

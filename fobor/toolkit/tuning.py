@@ -20,15 +20,18 @@ from fobor.runtime.feature_store import SECTION
 from fobor.system import cache
 from fobor.system.files import replacing
 from fobor.system.progress import log, progress
+from fobor.system.streams import batched
 from fobor.toolkit.losses import Batch
 from fobor.toolkit.methods import Method
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings
 
 CHECKPOINT_SECONDS = 30
+# With few classes the text encoder spends its time reading its weights, so several contexts share a pass.
+PROMPTS_TOGETHER = 64
 
-# (photo numbers, epoch) -> "features" [B, D], "patches" [B, P, D] and "relevance" [B, P]
-Feed = Callable[[list[int], int], dict[str, Tensor]]
+# Gives some photos' features for an epoch: "features" [B, D], "patches" [B, P, D] and "relevance" [B, P]
+type Feed = Callable[[list[int], int], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -64,37 +67,21 @@ class Tuner:
     def start(self) -> Tensor:
         return self.prompts.initial_context(torch.Generator().manual_seed(self.seed))
 
-    @cached_property
-    def features(self) -> Callable[[Tensor], Tensor]:
-        """From a context to all the classes' features."""
-        return self.prompts.tunable(self.start)
-
     def tune(self, feed: Feed, labels: np.ndarray, members: np.ndarray, job: str = "") -> Tensor:
         """One context for each row of `members` [sets, photos], tuned on the photos that the row marks.
 
         All sets see one stream of batches, so a photo is encoded once for them all. If `job` names all that the result
         depends on, progress is saved in the cache, and an interrupted run resumes to the same result.
         """
-        settings, device = self.settings, self.prompts.device
         contexts = self.start.repeat(len(members), 1, 1).requires_grad_()
         optimiser = self._optimiser(contexts)
         first = _restore(job, contexts, optimiser) if job else 0
-        steps, saved = settings.step_count(len(labels)), time.monotonic()
+        steps, saved = self.settings.step_count(len(labels)), time.monotonic()
         batches = islice(enumerate(self._batches(labels)), first, steps)
         for step, (epoch, chosen) in progress(batches, "Tuning prompts", "steps", steps - first):
-            photos = feed(chosen.tolist(), epoch)
-            texts, features, targets = self._classes(labels[chosen], step)
             optimiser.param_groups[0]["lr"] = self._rate(step, epoch, steps)
             optimiser.zero_grad()
-            for index, member in enumerate(members[:, chosen]):
-                if member.any():
-                    rows = slice(None) if member.all() else torch.from_numpy(member).to(device)
-                    batch = texts.batch(
-                        {name: values[rows] for name, values in photos.items()},
-                        torch.from_numpy(targets).to(device)[rows],
-                        features(contexts[index]),
-                    )
-                    self.method.loss(batch, settings).backward()
+            self._backward(contexts, feed(chosen.tolist(), epoch), labels[chosen], members[:, chosen], step)
             optimiser.step()
             if job and time.monotonic() - saved > CHECKPOINT_SECONDS:
                 _save(job, step + 1, contexts, optimiser)
@@ -104,19 +91,34 @@ class Tuner:
         check(bool(contexts.isfinite().all()), "the prompts diverged. Lower the rate, as with --set rate=0.001.")
         return contexts.detach()
 
-    def _classes(self, labels: np.ndarray, step: int) -> tuple[Texts, Callable[[Tensor], Tensor], np.ndarray]:
-        """The texts of the classes that a step sees, and its photos' labels among those.
+    def _backward(
+        self, contexts: Tensor, photos: dict[str, Tensor], labels: np.ndarray, members: np.ndarray, step: int
+    ) -> None:
+        """Work out each context's gradient, from those photos of the batch that are its `members`."""
+        classes = self._classes(labels, step)
+        texts = replace(self.texts, frozen=self.texts.frozen[classes])
+        targets = torch.from_numpy(np.searchsorted(classes, labels)).to(contexts.device)
+        for sets in batched(np.flatnonzero(members.any(1)).tolist(), max(1, PROMPTS_TOGETHER // len(classes))):
+            losses = []
+            for member, text in zip(
+                members[sets], self.prompts.tuned(contexts[sets], self.start, classes), strict=True
+            ):
+                rows = slice(None) if member.all() else torch.from_numpy(member).to(contexts.device)
+                batch = texts.batch({name: values[rows] for name, values in photos.items()}, targets[rows], text)
+                losses.append(self.method.loss(batch, self.settings))
+            torch.stack(losses).sum().backward()
 
-        A sampled softmax (Jean et al., 2015) keeps a step's cost from growing with the number of classes.
+    def _classes(self, labels: np.ndarray, step: int) -> list[int]:
+        """The classes that a step sees: the batch's own, the most similar class to each, and a sample of the rest.
+
+        This sampled softmax (Jean et al., 2015) keeps a step's cost from growing with the number of classes.
         """
         frozen, most = self.texts.frozen, self.settings.step_classes
         if not 0 < most < len(frozen):
-            return self.texts, self.features, labels
-        rivals = (frozen[labels] @ frozen.T).topk(2).indices.flatten().tolist()
+            return list(range(len(frozen)))
+        similar = (frozen[labels] @ frozen.T).topk(2).indices.flatten().tolist()
         others = np.random.default_rng([self.seed, step]).permutation(len(frozen)).tolist()
-        classes = sorted(list(dict.fromkeys([*labels.tolist(), *rivals, *others]))[: max(most, len(set(labels)) + 1)])
-        texts = replace(self.texts, frozen=frozen[classes])
-        return texts, self.prompts.tunable(self.start, classes), np.searchsorted(classes, labels)
+        return sorted(list(dict.fromkeys([*labels.tolist(), *similar, *others]))[: max(most, len(set(labels)) + 1)])
 
     def _optimiser(self, contexts: Tensor) -> torch.optim.Optimizer:
         settings = self.settings
@@ -125,7 +127,7 @@ class Tuner:
         return torch.optim.SGD([contexts], momentum=settings.momentum, weight_decay=settings.weight_decay)
 
     def _rate(self, step: int, epoch: int, steps: int) -> float:
-        """Cosine decay: by the step, or as published by the epoch, after a first one at the warm-up rate."""
+        """Cosine decay by the step. Training by epochs decays by the epoch, as published, after one of warm-up."""
         settings = self.settings
         if not settings.steps and epoch == 0 and settings.epochs > 1:
             return settings.warm_up_rate
@@ -133,7 +135,7 @@ class Tuner:
         return settings.rate * (1 + math.cos(math.pi * elapsed)) / 2
 
     def _batches(self, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Shuffled epochs. Where classes differ in size, each is drawn equally often."""
+        """Each batch's epoch and photos, without end. Where classes differ in size, each is drawn equally often."""
         sizes = np.bincount(labels)[labels]
         for epoch in count():
             random = np.random.default_rng([self.seed, epoch])

@@ -1,7 +1,7 @@
 """Tokenisers: how each text encoder turns a sentence into tokens."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 PAD = 0
@@ -11,14 +11,14 @@ PAD = 0
 class Vocabulary:
     """`encode` gives the tokens of a sentence's first words, and `follow` those of later ones.
 
-    A sentence lies between the tokens `start` and `end`. `words` lists the whole-word tokens, the commonest first.
+    A sentence lies between the tokens `start` and `end`. `words` yields the whole-word tokens, the commonest first.
     """
 
     encode: Callable[[str], list[int]]
     follow: Callable[[str], list[int]]
     start: list[int]
     end: list[int]
-    words: Callable[[], list[int]]
+    words: Callable[[], Iterator[int]]
 
 
 def clip_vocabulary() -> Vocabulary:
@@ -30,7 +30,7 @@ def clip_vocabulary() -> Vocabulary:
         tokeniser.encode,
         [tokeniser.sot_token_id],
         [*tokeniser.encode("."), tokeniser.eot_token_id],
-        lambda: [token for word, token in tokeniser.encoder.items() if re.fullmatch("[a-z]{3,}</w>", word)],
+        lambda: (token for word, token in tokeniser.encoder.items() if re.fullmatch("[a-z]{3,}</w>", word)),
     )
 
 
@@ -46,8 +46,8 @@ def siglip_vocabulary(path: str) -> Vocabulary:
         tokens = tokeniser.encode(before + words, add_special_tokens=False).ids if words else []
         return [token for token in tokens if token != PAD]
 
-    def words() -> list[int]:
+    def words() -> Iterator[int]:
         spelled = ((token, tokeniser.id_to_token(token)) for token in range(tokeniser.get_vocab_size()))
-        return [token for token, word in spelled if word and word[0] == "▁" and re.fullmatch(".[a-z]{3,}", word)]
+        return (token for token, word in spelled if re.fullmatch("▁[a-z]{3,}", word or ""))
 
     return Vocabulary(encode, lambda text: encode(text, " "), [], [tokeniser.token_to_id("<eos>")], words)

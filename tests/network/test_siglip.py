@@ -39,9 +39,9 @@ def test_prompts_are_the_librarys_and_tuning_starts_exactly_there(siglip, tiny_s
     expected = tiny_siglip[1].encode_text(torch.tensor([row + [0] * (16 - len(row)) for row in rows]), normalize=True)
     torch.testing.assert_close(prompts.frozen(), expected, atol=1e-5, rtol=0)
     start = prompts.initial_context(torch.Generator())
-    tuned = prompts.tunable(start)(context := start.clone().requires_grad_())
+    tuned = prompts.tuned(context := start.clone().requires_grad_(), start)
     torch.testing.assert_close(tuned, expected, atol=1e-5, rtol=0)
-    torch.testing.assert_close(prompts.tunable(start, [2, 0])(start), expected[[2, 0]], atol=1e-5, rtol=0)
+    torch.testing.assert_close(prompts.tuned(start, start, [2, 0]), expected[[2, 0]], atol=1e-5, rtol=0)
     tuned[:, 0].sum().backward()
     assert context.grad.abs().sum(1).min() > 0
 

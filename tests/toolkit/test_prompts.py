@@ -28,6 +28,7 @@ def both(make_clip):
 def test_packed_prompts_equal_the_librarys_padded_ones(both, position, form, per_class, tree_size, monkeypatch):
     monkeypatch.setattr(text, "TOKENS_A_TREE", tree_size)
     monkeypatch.setattr(text, "TREES_HELD", 2)
+    monkeypatch.setattr(text, "pack", text.pack.__wrapped__)  # its cache would ignore the size
     clip, encode = both
     prompts = Prompts(
         clip, NAMES, Settings(initial_words="a photo of a", name_position=position, per_class=per_class), CPU
@@ -39,9 +40,33 @@ def test_packed_prompts_equal_the_librarys_padded_ones(both, position, form, per
     assert context.grad.abs().sum(1).min() > 0
 
 
+@pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+def test_contexts_that_share_a_pass_get_what_each_would_alone(family, per_class, both, tiny_siglip, monkeypatch):
+    monkeypatch.setattr("fobor.toolkit.prompts.fast_dtype", lambda _: None)
+    clip = both[0] if family == "clip" else load_clip(tiny_siglip[0])
+    prompts = Prompts(clip, NAMES, Settings(context=3, per_class=per_class), CPU)
+    start = prompts.initial_context(generator := torch.Generator().manual_seed(0))
+    contexts = start + 0.02 * torch.randn(3, *start.shape, generator=generator)
+    together = prompts.tuned(contexts, start, [3, 0])
+    torch.testing.assert_close(together, torch.stack([prompts.tuned(each, start)[[3, 0]] for each in contexts]))
+    assert not torch.allclose(together[0], together[1], atol=1e-3)
+
+
 def test_the_shared_context_is_encoded_once(both):
-    (tree,) = both[0].text.pack(Prompts(both[0], ["cat", "dog", "cow"], Settings(), CPU).learned)
+    (tree,) = text.pack(tuple(Prompts(both[0], ["cat", "dog", "cow"], Settings(), CPU).learned), CPU)
     assert len(tree.tokens) == 1 + 16 + 3 * 3
+
+
+def test_the_generic_feature_is_worked_out_once_for_each_encoder(tiny_siglip, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOBOR_CACHE", str(tmp_path))
+    prompts, counts = Prompts(load_clip(tiny_siglip[0]), ["pear"], Settings(context=1), CPU), []
+    prompts.text.register_forward_pre_hook(lambda _, arguments: counts.append(len(arguments[0])))
+    first, again = prompts.generic(), prompts.generic()
+    assert torch.equal(first, again)
+    assert counts == [1, 1, 1]  # the tiny vocabulary has one such word: a fingerprint, the mean, and a fingerprint
+    prompts.text.bias.data = prompts.text.bias + 1
+    assert not torch.allclose(prompts.generic(), first, atol=1e-2)
 
 
 def test_a_name_longer_than_the_context_is_cut(both):
