@@ -29,8 +29,8 @@ def narrowed[Network: nn.Module](network: Network, dtype: torch.dtype) -> Networ
     """A copy whose blocks' linear layers are converted once, where autocast would convert them at every use."""
     twin = shared_copy(network)
     for name, layer in twin.named_modules():
-        if isinstance(layer, nn.Linear) and ".blocks." in f".{name}":
-            for part, tensor in list(layer.named_parameters()):
+        if not isinstance(layer, nn.LayerNorm) and ".blocks." in f".{name}":
+            for part, tensor in list(layer.named_parameters(recurse=False)):
                 setattr(layer, part, nn.Parameter(tensor.to(dtype), requires_grad=False))
     return twin
 

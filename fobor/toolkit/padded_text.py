@@ -6,12 +6,13 @@ takes about an eighth of the work.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from fobor.network.transformer import Block, attend
+from fobor.network.transformer import attend
 from fobor.system.progress import progress
 from fobor.system.streams import batched
 from fobor.toolkit.text import Prompt, TextEncoder
@@ -26,10 +27,8 @@ class PaddedTextEncoder(TextEncoder):
     GENERIC_WORDS = 64
     CONTEXT_GAIN = 20.0
 
-    def __init__(self, vocabulary: int, length: int, width: int, heads: int, hidden: int, depth: int, out: int) -> None:
-        super().__init__(vocabulary, length, width, heads, hidden, depth, out, False, 1e-6)
-        for block in self.blocks:
-            block.set_submodule("activation", nn.GELU("tanh"))
+    def __init__(self, tower: Any) -> None:
+        super().__init__(tower)
         self._held: dict[Prompt, Tensor] = {}
         self._held_for: Tensor | None = None
 
@@ -45,11 +44,10 @@ class PaddedTextEncoder(TextEncoder):
         """Each block's keys and values, [N, length, 2 W], and then the last block's last token."""
         x = self.embedded(self._tokens(prompts), learned) + self.positions
         for index, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
-            queries, keys, values = block.project(x)
+            queries, keys, values = _project(block, x)
             yield torch.cat([keys, values], -1)
             asking = slice(-1 if index == len(self.blocks) - 1 else 0, None)
-            x = block.finish(x[:, asking], attend(queries[:, asking], keys, values, block.heads))
+            x = _finish(block, x[:, asking], attend(queries[:, asking], keys, values, block.attn.num_heads))
         yield x
 
     def _words_only(self, prompts: Sequence[Prompt], start: Tensor, learned: Tensor | None) -> Tensor:
@@ -64,14 +62,13 @@ class PaddedTextEncoder(TextEncoder):
         x = (self.embedded(tokens[:, live], learned) + self.positions[live])[is_run]
         rows = (is_run.flatten().cumsum(0) - 1).view_as(is_run)
         for block, padding in zip(self.blocks, fixed.unbind(1), strict=True):
-            assert isinstance(block, Block)
-            queries, *own = (F.embedding(rows, part) for part in block.project(x))
+            queries, *own = (F.embedding(rows, part) for part in _project(block, x))
             keys, values = (
                 torch.cat(pair, 1) for pair in zip(own, padding.to(queries.dtype).chunk(2, -1), strict=True)
             )
-            mixed = attend(queries, keys, values, block.heads, seen)
+            mixed = attend(queries, keys, values, block.attn.num_heads, seen)
             is_last = block is self.blocks[-1]
-            x = block.finish(x[rows[:, -1]], mixed[:, -1]) if is_last else block.finish(x, mixed[is_run])
+            x = _finish(block, x[rows[:, -1]], mixed[:, -1]) if is_last else _finish(block, x, mixed[is_run])
         return self.feature(x)
 
     @torch.no_grad()
@@ -88,3 +85,14 @@ class PaddedTextEncoder(TextEncoder):
     def _tokens(self, prompts: Sequence[Prompt]) -> Tensor:
         rows = [[*prompt, *[PAD] * (len(self.positions) - len(prompt))] for prompt in prompts]
         return torch.tensor(rows, device=self.positions.device)
+
+
+def _project(block: Any, x: Tensor) -> tuple[Tensor, ...]:
+    """The queries, keys and values in one of open_clip's blocks."""
+    return F.linear(block.ln_1(x), block.attn.in_proj_weight, block.attn.in_proj_bias).chunk(3, -1)
+
+
+def _finish(block: Any, x: Tensor, mixed: Tensor) -> Tensor:
+    """All that follows attention in that block."""
+    x = x + block.ls_1(block.attn.out_proj(mixed))
+    return x + block.ls_2(block.mlp(block.ln_2(x)))

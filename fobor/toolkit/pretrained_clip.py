@@ -17,12 +17,11 @@ from fobor.errors import check
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones import eva, resnet, siglip, vit
 from fobor.network.encoder import EncoderSpec, empty_parameters
-from fobor.network.transformer import block_weights
 from fobor.toolkit.padded_text import PaddedTextEncoder
 from fobor.toolkit.pretrained import Pretrained, fetching, warn_of_guess
 from fobor.toolkit.text import TextEncoder
 from fobor.toolkit.vocabulary import clip_vocabulary, siglip_vocabulary
-from fobor.toolkit.weight_files import WeightFile, load_state, under
+from fobor.toolkit.weight_files import WeightFile, load_state
 
 SUPPORTED = (
     "Use SigLIP 2 (ViT-B-16-SigLIP2), a plain CLIP ViT (ViT-B-32, ViT-B-16, ViT-L-14, ViT-L-14-336), RN50, EVA01-g-14, "
@@ -166,17 +165,17 @@ def _with_state(name: str, state: dict[str, Tensor], preprocessing: dict[str, An
 
 
 def _converted(name: str, weights: str | None, family: str, model: Any) -> Pretrained:
-    config, state, cfg = open_clip.get_model_config(name), model.state_dict(), model.visual.preprocess_cfg
-    options, visual = IMAGE_TOWERS[family].from_open_clip(config, under("visual.", state))
+    config, cfg = open_clip.get_model_config(name), model.visual.preprocess_cfg
+    options, visual = IMAGE_TOWERS[family].from_open_clip(config, model.visual.state_dict())
     size = int(np.ravel(cfg["size"])[0])
     return Pretrained(
         os.path.basename(name.rstrip("/")) + (f"/{os.path.basename(weights)}" if weights else ""),
         EncoderSpec(family, options, size, tuple(cfg["mean"]), tuple(cfg["std"]), ("pooled", "patches", "layers")),
         visual,
         Preprocessing(size, size, cfg["interpolation"], "crop" if cfg["resize_mode"] == "shortest" else "whole"),
-        _text_encoder(config, under("text.", state) or state, family),
+        PaddedTextEncoder(model.text) if family == "siglip" else TextEncoder(getattr(model, "text", model)),
         siglip_vocabulary(_tokeniser_file(name, weights, config)) if family == "siglip" else clip_vocabulary(),
-        float(state["logit_scale"].exp()),
+        model.logit_scale.exp().item(),
     )
 
 
@@ -189,18 +188,3 @@ def _tokeniser_file(name: str, weights: str | None, config: dict[str, Any]) -> s
     repository = config["text_cfg"]["hf_tokenizer_name"]
     with fetching(f"{name}'s tokeniser"):
         return _cached(repository, TOKENISER_FILE) or hf_hub_download(repository, TOKENISER_FILE)
-
-
-def _text_encoder(config: dict[str, Any], state: dict[str, Tensor], family: str) -> TextEncoder:
-    text, quick_gelu = config["text_cfg"], config.get("quick_gelu", False)
-    tokens, positions = state["token_embedding.weight"], state["positional_embedding"]
-    hidden = len(state["transformer.resblocks.0.mlp.c_fc.bias"])
-    sizes = len(tokens), len(positions), text["width"], text["heads"], hidden, text["layers"], config["embed_dim"]
-    with empty_parameters():
-        encoder = PaddedTextEncoder(*sizes) if family == "siglip" else TextEncoder(*sizes, quick_gelu)
-    projection = state["text_projection"] if "text_projection" in state else state["text_projection.weight"].T
-    bias = state.get("text_projection.bias", torch.zeros(config["embed_dim"]))
-    weights = {"tokens": tokens, "positions": positions, "projection": projection, "bias": bias}
-    norm = {f"norm.{part}": state[f"ln_final.{part}"] for part in ("weight", "bias")}
-    encoder.load_state_dict({**weights, **norm, **block_weights(state, quick_gelu)}, assign=True)
-    return encoder.requires_grad_(False)

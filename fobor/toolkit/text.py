@@ -6,15 +6,13 @@ prefix trees, and each token attends to its own ancestors.
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-
-from fobor.network.transformer import Block
 
 # Attention costs the square of a tree's size, so many prompts go in several trees.
 TOKENS_A_TREE = 384
@@ -61,33 +59,20 @@ class TextEncoder(nn.Module):
     # How much longer the token vectors are than CLIP's. Learned ones are scaled by it, so one learning rate suits all.
     CONTEXT_GAIN = 1.0
 
-    def __init__(
-        self,
-        vocabulary: int,
-        length: int,
-        width: int,
-        heads: int,
-        hidden: int,
-        depth: int,
-        out: int,
-        quick_gelu: bool,
-        eps: float = 1e-5,
-    ) -> None:
+    def __init__(self, tower: Any) -> None:
+        """`tower` is open_clip's text encoder, whose layers this one runs."""
         super().__init__()
-        self.tokens = nn.Parameter(torch.empty(vocabulary, width))
-        self.positions = nn.Parameter(torch.empty(length, width))
-        self.blocks = nn.ModuleList(Block(width, heads, hidden, quick_gelu, eps) for _ in range(depth))
-        self.norm = nn.LayerNorm(width, eps)
-        self.projection = nn.Parameter(torch.empty(width, out))
-        self.bias = nn.Parameter(torch.empty(out))
+        self.tokens, self.positions = tower.token_embedding.weight, tower.positional_embedding
+        self.blocks, self.norm, self.projection = tower.transformer.resblocks, tower.ln_final, tower.text_projection
+        self.requires_grad_(False).eval()
 
     def embedded(self, tokens: Tensor, learned: Tensor | None) -> Tensor:
-        x = self.tokens[tokens.clamp(min=0)]
+        """Each token's vector, from the vocabulary or from `learned`."""
+        words = self.tokens[tokens.clamp(min=0)]
         if learned is None:
-            return x
-        return torch.where(
-            tokens[..., None] < 0, F.embedding((-1 - tokens).clamp(min=0), learned * self.CONTEXT_GAIN), x
-        )
+            return words
+        context = F.embedding((-1 - tokens).clamp(min=0), learned * self.CONTEXT_GAIN)
+        return torch.where(tokens[..., None] < 0, context, words)
 
     def forward(self, prompts: Sequence[Prompt], learned: Tensor | None = None, start: Tensor | None = None) -> Tensor:
         """A unit feature for each prompt. `learned` is [vectors, width], and `start` is where their tuning began."""
@@ -99,10 +84,11 @@ class TextEncoder(nn.Module):
     def _encode(self, tree: Tree, learned: Tensor | None) -> Tensor:
         x = (self.embedded(tree.tokens, learned) + self.positions[tree.ancestors.sum(1) - 1])[None]
         for block in self.blocks:
-            x = block(x, tree.ancestors)
+            x = block(x, attn_mask=tree.ancestors)
         return self.feature(x[0, tree.ends])
 
     def feature(self, last: Tensor) -> Tensor:
         """A prompt's unit feature, from its last token. It is in float32, whatever type the blocks use."""
         with torch.autocast(last.device.type, enabled=False):
-            return F.normalize(self.norm(last.float()) @ self.projection + self.bias, dim=-1)
+            x = self.norm(last.float())
+            return F.normalize(self.projection(x) if callable(self.projection) else x @ self.projection, dim=-1)

@@ -49,7 +49,7 @@ class WeightFile:
                     len(chosen) == 1,
                     f"{self.path} holds several models, under {' and '.join(chosen)} Save the one to use on its own.",
                 )
-                return under(chosen[0], state)
+                return {key.removeprefix(chosen[0]): x for key, x in state.items() if key.startswith(chosen[0])}
         raise ValueError(f"it has no tensor called {' or '.join(anchors)}")
 
     def settings(self) -> dict[str, Any]:
@@ -65,11 +65,6 @@ class WeightFile:
             return {}
         except (OSError, ValueError, TypeError) as error:
             raise FoborError(f"{path} can't be read ({error}). It describes the weights: mend or remove it.") from None
-
-
-def under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors whose keys start with `prefix`, without it."""
-    return {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
 
 
 def load_state(model: torch.nn.Module, state: dict[str, Tensor]) -> None:

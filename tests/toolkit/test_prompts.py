@@ -65,7 +65,7 @@ def test_the_generic_feature_is_worked_out_once_for_each_encoder(tiny_siglip, tm
     first, again = prompts.generic(), prompts.generic()
     assert torch.equal(first, again)
     assert counts == [1, 1, 1]  # the tiny vocabulary has one such word: a fingerprint, the mean, and a fingerprint
-    prompts.text.bias.data = prompts.text.bias + 1
+    prompts.text.projection.bias.data = prompts.text.projection.bias + 1
     assert not torch.allclose(prompts.generic(), first, atol=1e-2)
 
 
