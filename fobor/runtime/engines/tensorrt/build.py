@@ -1,4 +1,8 @@
-"""Building a TensorRT engine from an ONNX graph. One strongly typed builder serves TensorRT and TensorRT-RTX."""
+"""Building a TensorRT engine from an ONNX graph. One strongly typed builder serves TensorRT and TensorRT-RTX.
+
+Polygraphy is not used. It chooses between the two by an environment variable when it is imported, and has a logger of
+its own, where the warnings that `messages` acts on would be lost.
+"""
 
 import importlib
 from collections.abc import Mapping
@@ -9,7 +13,7 @@ from typing import Any
 
 from fobor.bundle.bundle import INPUT
 from fobor.bundle.storage import file_digest, replacing
-from fobor.errors import check
+from fobor.errors import FoborError, check
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.engines.tensorrt.messages import create, logger, messages
 from fobor.system import cache
@@ -136,7 +140,7 @@ def build(
             break
         error = messages.failure("build the engine")
         if largest == 1 or not isinstance(error, OutOfMemoryError):
-            raise error
+            raise FoborError(str(error))  # no smaller batch would help
         largest //= 2
         log.warning("The GPU has too little memory for that engine; building one for batches of %d.", largest)
     messages.check_arithmetic()
