@@ -1,4 +1,7 @@
-"""Test-time augmentation: the challenge entry's views, drawn once and made on the device."""
+"""Test-time augmentation: augmented views of each photo, drawn once at export and computed within the graph.
+
+The ranges are those of "Solution for OOD-CV Workshop SSB Challenge 2024 (Open-Set Recognition Track)".
+"""
 
 import math
 import random

@@ -1,4 +1,8 @@
-"""The loss terms of CoOp's descendants. B photos, P patches, C classes; all logits are scaled cosines."""
+"""The loss terms of CoOp and the methods that follow it. There are B photos, P patches and C classes.
+
+All logits are scaled cosines. ABS and CFR are from "Enhancing Few-Shot Out-of-Distribution Detection via the
+Refinement of Foreground and Background" (FoBoR).
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +24,7 @@ class Batch:
 
     @cached_property
     def confidence(self) -> Tensor:
-        """p_y, with its gradient. [B, 1]."""
+        """p_y, the probability of each photo's true class, with its gradient. [B, 1]."""
         return self.logits.softmax(-1).gather(1, self.labels[:, None])
 
     @cached_property
@@ -28,7 +32,7 @@ class Batch:
         return self.patch_logits.softmax(-1)
 
     def of_label(self, per_class: Tensor) -> Tensor:
-        """[B, P, C] -> [B, P]."""
+        """Each patch's value for the photo's true class. [B, P, C] -> [B, P]."""
         return per_class.take_along_dim(self.labels[:, None, None], 2)[..., 0]
 
 
@@ -42,15 +46,15 @@ def _rescaled(x: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 
 def cross_entropy(batch: Batch) -> Tensor:
-    """[B, 1]."""
+    """Each photo's classification loss. [B, 1]."""
     return F.cross_entropy(batch.logits, batch.labels, reduction="none")[:, None]
 
 
 def forced_cross_entropy(batch: Batch, force: float) -> Tensor:
     """FA: the learned prompts compete with `force` copies of the frozen ones. [B, 1]."""
     assert batch.frozen_logits is not None
-    rivals = torch.cat([batch.logits, batch.frozen_logits + torch.tensor(force).log()], 1)
-    return F.cross_entropy(rivals, batch.labels, reduction="none")[:, None]
+    logits = torch.cat([batch.logits, batch.frozen_logits + torch.tensor(force).log()], 1)
+    return F.cross_entropy(logits, batch.labels, reduction="none")[:, None]
 
 
 def ranked_background(batch: Batch, kappa: int) -> Tensor:
@@ -59,7 +63,7 @@ def ranked_background(batch: Batch, kappa: int) -> Tensor:
 
 
 def mambo_background(batch: Batch) -> Tensor:
-    """Patches unusually like the background prompt, by a bar that falls as the photo gets surer. [B, P]."""
+    """Patches that are unusually like the background prompt. The limit falls as p_y rises. [B, P]."""
     assert batch.background_logits is not None
     likeness = batch.background_logits * (1 - batch.confidence * _rescaled(batch.of_label(batch.patch_logits), (0, 1)))
     return likeness > likeness.mean(1, keepdim=True) - (2 * batch.confidence - 1) * likeness.std(1, keepdim=True)
@@ -76,22 +80,22 @@ def abs_weights(batch: Batch, eta: float) -> Tensor:
 
 
 def confusable_patches(batch: Batch, blend: float, n_class: int, n_patch: int) -> tuple[Tensor, Tensor]:
-    """The rival classes [B, n_class], and the patches most like each [B, n_patch, n_class]."""
+    """The most similar wrong classes [B, n_class], and the patches most like each [B, n_patch, n_class]."""
     _, patches, classes = batch.patch_logits.shape
     likeness = blend * batch.label_similarity + (1 - blend) * batch.logits
-    rivals = likeness.scatter(1, batch.labels[:, None], -torch.inf).topk(min(n_class, classes - 1)).indices
-    return rivals, batch.patch_logits.take_along_dim(rivals[:, None], 2).topk(min(n_patch, patches), 1).indices
+    similar = likeness.scatter(1, batch.labels[:, None], -torch.inf).topk(min(n_class, classes - 1)).indices
+    return similar, batch.patch_logits.take_along_dim(similar[:, None], 2).topk(min(n_patch, patches), 1).indices
 
 
 def cfr(batch: Batch, blend: float, n_class: int, n_patch: int) -> Tensor:
     """FoBoR's confusable foreground rectification (CFR).
 
-    It is minus the mean entropy between the true class and a rival, on the patches most like that rival.
+    It is minus the mean entropy between the true class and a similar one, on the patches most like that one.
     """
-    rivals, patches = confusable_patches(batch, blend, n_class, n_patch)
-    if not rivals.numel():
+    similar, patches = confusable_patches(batch, blend, n_class, n_patch)
+    if not similar.numel():
         return batch.logits.new_zeros(())
     true = batch.of_label(batch.patch_probabilities)[..., None].take_along_dim(patches, 1)
-    rival = batch.patch_probabilities.take_along_dim(rivals[:, None], 2).take_along_dim(patches, 1)
-    pair = torch.stack([true, rival], -1)
+    other = batch.patch_probabilities.take_along_dim(similar[:, None], 2).take_along_dim(patches, 1)
+    pair = torch.stack([true, other], -1)
     return -entropy(pair / (pair.sum(-1, keepdim=True) + 1e-4)).mean()

@@ -1,4 +1,4 @@
-"""The table of host methods, and the loss that a row and the settings make."""
+"""The table of host methods: the ways of tuning prompts that FoBoR's terms can be added to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,7 +31,10 @@ def _forced(batch: Batch, settings: Settings) -> Tensor:
 
 @dataclass(frozen=True)
 class Method:
-    """`class_loss` is None where nothing is tuned. A `self_calibrated` method weighs each entropy by p_y."""
+    """`class_loss` is None where nothing is tuned, and `published` has the settings in which the method differs.
+
+    A `self_calibrated` method weighs each patch's entropy by the probability of the photo's true class.
+    """
 
     class_loss: Callable[[Batch, Settings], Tensor] | None = None
     self_calibrated: bool = False

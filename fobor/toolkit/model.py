@@ -88,12 +88,13 @@ class Model:
         return load_file(self.folder / BACKBONE_WEIGHTS)
 
     def texts(self) -> dict[str, Tensor]:
-        """CLIP's `text` and `frozen` [C, D] and `generic` [D]. A classifier has none.
+        """The features of the tuned prompts, `text`, and of the plain ones, `frozen` [C, D]. A timm model has none.
 
-        Where they apply, also `context`, `fold_text` [folds, C, D], `background` [D] and `negatives`.
+        `generic` [D] is that of a name that says nothing. Where they apply, there are also the tuned `context`,
+        `fold_text` [folds, C, D], Mambo's `background` [D] and NegLabel's `negatives`.
         """
         return load_file(self.folder / TEXTS)
 
     def pixels(self, shot: Shot, margin: int) -> np.ndarray:
-        """What serving would make of the photo, with this margin."""
+        """The photo as serving would frame it, with this margin."""
         return read_copy(self.folder, shot.key, self.manifest.preprocessing.margin - margin)

@@ -63,7 +63,7 @@ class TrainOptions:
             raise FoborError(f"{option} has no effect {reason}. Leave it out.")
 
     def _defaults(self) -> dict[str, Any]:
-        """Published recipes, other programs' prompts and a lone weights file are for OpenAI's CLIP."""
+        """The published recipe, imported prompts and weights with no backbone named are for OpenAI's CLIP."""
         is_clips = self.recipe == "paper" or self.prompts or self.weights
         backbone = self.backbone or (SMALL if self.small else CLIP if is_clips else DEFAULT)
         method = "features" if backbone.startswith(TIMM_PREFIX) else "locoop"
@@ -97,16 +97,16 @@ class TrainOptions:
             yield "--no-fobor", f"with --method {self.method}, which has no FoBoR"
         if (
             self.epochs
-            and (rivals := {"epochs", "steps"} & set(self.settings))
-            and (settings.steps or "epochs" in rivals)
+            and (lengths := {"epochs", "steps"} & set(self.settings))
+            and (settings.steps or "epochs" in lengths)
         ):
-            yield "--epochs", f"beside --set {min(rivals)}"
+            yield "--epochs", f"beside --set {min(lengths)}"
         for names, is_idle, reason in _idle_settings(self, method, settings):
             yield from ((f"--set {name}", reason) for name in names.split() if is_idle and name in self.settings)
 
 
 def _idle_settings(options: TrainOptions, method: Method, settings: Settings) -> list[tuple[str, bool, str]]:
-    """Settings, whether this training never reads them, and why."""
+    """Rows of some settings' names, whether this training would ignore them, and why."""
     entropy_weight = settings.alpha if settings.abs else settings.entropy_weight
     return [
         ("abs cfr", not options.fobor, "beside --no-fobor"),

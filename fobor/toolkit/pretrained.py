@@ -74,7 +74,8 @@ def fetching(name: str, weights: str | None = None) -> Iterator[None]:
             raise FoborError(f"{weights} does not load as weights of {name} ({cause}). Check --backbone.") from None
         raise FoborError(
             f"the weights of {name} could not be fetched ({cause}). Offline, download the model's files from "
-            "huggingface.co on another machine, and pass --backbone NAME --weights FILE."
+            "huggingface.co on another machine, and pass --backbone NAME --weights FILE. With no home folder to "
+            "download into, set HF_HOME."
         ) from None
     finally:
         for logger, level in levels.items():

@@ -13,7 +13,7 @@ def _paper(classes: int, photos: int) -> dict[str, Any]:
 
 
 def _auto(classes: int, photos: int) -> dict[str, Any]:
-    """A few Adam steps from the template's words, on each photo's plain view. docs/benchmarks.md has the study."""
+    """A few Adam steps from the template's words, with no crops. docs/benchmarks.md has the study behind it."""
     return {
         "initial_words": TEMPLATE_WORDS,
         "optimiser": "adam",

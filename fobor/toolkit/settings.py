@@ -45,14 +45,14 @@ class Settings:
     epochs: Count = 30
     steps: Annotated[int, Meta(ge=0, le=10**7)] = 0
     batch: Count = 32
-    # With more classes than this, a step sees the batch's own, their closest rivals and a sample of the rest. 0 is all.
+    # With more classes than this, a step sees the batch's own, the most similar ones and a sample. 0 means all.
     step_classes: Annotated[int, Meta(ge=0, le=100_000)] = 0
 
-    # The photos. `views` random crops of each are encoded once; with 0, every epoch gets fresh ones.
-    # A `crop` of 1 means no cropping or flipping: the one view is the plain one.
+    # The photos. `views` random crops of each are encoded once, or with 0, fresh ones in every epoch.
+    # `crop` is the smallest share of a photo that a crop keeps. With 1, photos are neither cropped nor flipped.
     views: Annotated[int, Meta(ge=0, le=64)] = 0
     crop: Annotated[float, Meta(gt=0, le=1)] = 0.08
-    # Prompts that each leave a part of the photos out are tuned too, to score that part for the threshold.
+    # For cross-fitting the threshold, one more set of prompts is tuned without each of this many folds of the photos.
     folds: Annotated[int, Meta(ge=0, le=8)] = 2
     # How many unrelated words to keep for the NegLabel score.
     negative_labels: Annotated[int, Meta(ge=0, le=10_000)] = 0

@@ -20,6 +20,7 @@ from fobor.inputs.photos.depth import Extent, settle
 from fobor.inputs.photos.jobs import random_crop, reduced_copy
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.preprocessing import Preprocessing
+from fobor.inputs.photos.walk import as_text
 from fobor.inputs.photos.worker import Failure
 from fobor.runtime.feature_store import View
 from fobor.system.progress import log, progress
@@ -89,7 +90,7 @@ def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, fo
 
     shots = []
     for key, photo in sorted(kept.items()):  # by their pixels, so that nothing learned depends on the files' names
-        name = photo.name.encode(errors="backslashreplace").decode()
+        name = as_text(photo.name).encode(errors="backslashreplace").decode()
         shots.append(Shot(key, name, photo.label, photo.val and photo not in unknown, unknown=photo in unknown))
     trained = {shot.label for shot in shots if shot.trains}
     for photo, cause in failures.items():

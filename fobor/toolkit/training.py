@@ -33,7 +33,7 @@ from fobor.toolkit.shots import Photos, collect, with_folds, with_levels
 from fobor.toolkit.tuning import Feed, Texts, Tuner
 from fobor.toolkit.weight_files import read_prompts
 
-# Some feature encoders were last trained on large photos, which would cost several times as much for little.
+# An encoder that was published for larger photos than this gets the usual size, which is several times as fast.
 LARGEST_OWN_SIZE, USUAL_SIZE = 384, 224
 
 

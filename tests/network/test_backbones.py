@@ -128,6 +128,16 @@ def test_clip(family, make_clip, tmp_path):
     assert_converts(encoder, clip.weights)
 
 
+@pytest.mark.parametrize("family", CLIPS)
+def test_a_file_in_half_precision_gives_the_same_model_in_float32(family, make_clip, tmp_path):
+    name, library = make_clip(CLIPS[family][0], **CLIPS[family][1])
+    torch.save(library.half().state_dict(), tmp_path / "own.pt")
+    by_folder, by_file = load_clip(name), load_clip(name, str(tmp_path / "own.pt"))
+    assert by_file.spec == by_folder.spec
+    torch.testing.assert_close(by_file.weights, by_folder.weights, atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(by_file.text.state_dict(), by_folder.text.state_dict(), atol=2e-3, rtol=2e-3)
+
+
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_classifier(name, tmp_path):
     size, options, second_head = CLASSIFIERS[name]

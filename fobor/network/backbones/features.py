@@ -1,4 +1,4 @@
-"""Encoders with no text tower and no classifier, whose features only the photo terms read."""
+"""Image encoders with no text encoder and no classifier. Their features are compared only with other photos'."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +11,7 @@ from fobor.network.backbones.patch_transformer import PatchTransformer, attentio
 from fobor.network.backbones.timm_models import build_timm
 from fobor.network.transformer import Block, attend
 
-# In the last block these see one token a photo. That is too few to set int8's ranges by, so they are halved in size.
+# In the last block these layers see one token a photo, too few to calibrate int8 on. They are stored in float16.
 CLASS_TOKEN_LAYERS = ("out", "up", "down")
 
 

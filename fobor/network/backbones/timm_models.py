@@ -6,7 +6,7 @@ from fobor.errors import check, require
 
 
 def build_timm(name: str, options: dict[str, Any]) -> Any:
-    """Only registered architectures with plain options, so nothing is fetched and no file is read."""
+    """Only registered architectures and harmless options are allowed, so nothing is fetched and no file is read."""
     require("train", "timm")
     import timm
 
