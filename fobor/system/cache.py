@@ -3,11 +3,14 @@
 import os
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
 
 from fobor.errors import FoborError
+from fobor.system.progress import log
+from fobor.system.scratch import ScratchPath
 
 MAX_BYTES_A_SECTION = 4 * 2**30
 IN_USE_SECONDS = 24 * 3600
@@ -15,12 +18,25 @@ IN_USE_SECONDS = 24 * 3600
 
 def section(name: str) -> Path:
     """A folder in FOBOR_CACHE or the platform's cache, which only this user can enter."""
-    root = Path(os.environ.get("FOBOR_CACHE") or platformdirs.user_cache_dir("fobor"))
+    chosen = os.environ.get("FOBOR_CACHE")
     try:
-        (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = Path(chosen or platformdirs.user_cache_dir("fobor"), name)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:  # platformdirs raises the second for a user with no home
+        if chosen:
+            raise FoborError(f"the cache {chosen} can't be made ({error}). Set FOBOR_CACHE to a folder.") from None
+        (folder := _temporary() / name).mkdir(exist_ok=True)
+    return folder
+
+
+@cache
+def _temporary() -> Path:
+    try:
+        folder = ScratchPath.create()
     except OSError as error:
-        raise FoborError(f"the cache {root} can't be made ({error.strerror}). Set FOBOR_CACHE to a folder.") from None
-    return root / name
+        raise FoborError(f"no cache can be made ({error.strerror}). Set FOBOR_CACHE to a folder.") from None
+    log.warning("This user has no cache folder, so nothing is kept for the next run. Set FOBOR_CACHE to a folder.")
+    return folder
 
 
 def prune(name: str) -> None:
