@@ -13,7 +13,6 @@ from fobor.analysis.reference import run_in_float32
 from fobor.analysis.samples import sample_photos
 from fobor.analysis.speed import photos_per_second
 from fobor.bundle.bundle import Bundle
-from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check, require
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.worker import Failure
@@ -21,6 +20,7 @@ from fobor.runtime.detector import Detector
 from fobor.runtime.engines import ENGINES, usable_engines
 from fobor.runtime.engines.base import Graph, Outputs, joined
 from fobor.runtime.self_test import disagreement
+from fobor.system.files import PathLike
 from fobor.system.machine import gpus
 from fobor.system.progress import log, progress
 

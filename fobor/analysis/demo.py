@@ -10,11 +10,11 @@ from typing import Any
 from PIL import Image
 
 from fobor.analysis.report import report_results
-from fobor.bundle.storage import PathLike
 from fobor.errors import check
 from fobor.export.exporting import export_bundle
 from fobor.inputs.photos.walk import SORTED_MARK, Walk
 from fobor.serving.serving import serve_batch
+from fobor.system.files import PathLike
 from fobor.toolkit.training import train
 
 SAMPLE_CLASSES = ("brick", "grass", "gravel")

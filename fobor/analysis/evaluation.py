@@ -9,11 +9,11 @@ from typing import Any
 
 from fobor.analysis.figures import Evaluation
 from fobor.analysis.report import check_report_path, report_evaluation
-from fobor.bundle.storage import PathLike, as_paths
 from fobor.errors import check
 from fobor.inputs.photos.walk import Walk, is_photo_name, locate, read_lines
 from fobor.runtime.detector import Detector
 from fobor.runtime.results import Result
+from fobor.system.files import PathLike, as_paths
 from fobor.system.progress import log, progress
 from fobor.system.wording import counted
 from fobor.teaching.photos import apart

@@ -10,12 +10,12 @@ import numpy as np
 from fobor.analysis import pictures
 from fobor.analysis.neighbours import Neighbour, neighbours
 from fobor.bundle.bundle import EXPLAINED, SERVED, Bundle
-from fobor.bundle.storage import PathLike
 from fobor.errors import check, require
 from fobor.inputs.photos.decode import Source
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
 from fobor.runtime.results import DecisionRule, Result
+from fobor.system.files import PathLike
 
 if TYPE_CHECKING:
     from fobor.analysis.training_view import TrainingView

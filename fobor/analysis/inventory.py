@@ -7,9 +7,9 @@ from importlib import metadata
 from typing import Any
 
 from fobor.bundle.bundle import Bundle
-from fobor.bundle.storage import PathLike, as_paths
 from fobor.errors import FoborError
 from fobor.runtime.engines import ENGINES, why_unavailable
+from fobor.system.files import PathLike, as_paths
 from fobor.system.machine import gpus, usable_cores
 from fobor.system.version import __version__
 

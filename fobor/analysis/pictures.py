@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from fobor.bundle.storage import PathLike, check_own_file, replacing
 from fobor.errors import FoborError, check
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.pool import DecodePool
@@ -15,6 +14,7 @@ from fobor.inputs.photos.preprocessing import WHOLE_FRAME, Preprocessing, inside
 from fobor.inputs.photos.worker import Failure
 from fobor.runtime.regions import as_grid, worst_box
 from fobor.runtime.results import Result
+from fobor.system.files import PathLike, check_own_file, replacing
 
 SIDE, GAP, CAPTION = 336, 8, 26
 MARK = b"Software\0fobor"

@@ -16,12 +16,12 @@ from fobor.analysis.figures import EXPLANATION, Evaluation
 from fobor.analysis.pictures import caption
 from fobor.analysis.thumbnails import thumbnails
 from fobor.bundle.bundle import Bundle
-from fobor.bundle.storage import PathLike, check_own_file, replacing
 from fobor.calib.threshold import fit_threshold
 from fobor.errors import check
 from fobor.serving.drift import DriftMonitor
 from fobor.serving.result_file import read_rows
 from fobor.serving.rows import frame_of
+from fobor.system.files import PathLike, check_own_file, replacing
 
 MARK = b'<meta name="generator" content="fobor">'
 ACCEPTS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fobor.bundle.storage import PathLike
 from fobor.errors import check
 from fobor.inputs.photos.walk import Walk
+from fobor.system.files import PathLike
 
 
 def synthetic_photo(seed: int, width: int = 500, height: int = 375) -> Image.Image:

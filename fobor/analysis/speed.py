@@ -14,10 +14,10 @@ import psutil
 from fobor.analysis.isolation import in_new_process
 from fobor.analysis.samples import sample_photos
 from fobor.bundle.bundle import Bundle
-from fobor.bundle.storage import PathLike
 from fobor.errors import FoborError, check
 from fobor.runtime.detector import Detector
 from fobor.runtime.engines import usable_engines
+from fobor.system.files import PathLike
 from fobor.system.progress import progress
 
 MOST_PHOTOS = 2048

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from fobor.analysis import pictures
-from fobor.bundle.storage import PathLike
 from fobor.errors import check, choose
 from fobor.inputs.photos.decode import Source
+from fobor.system.files import PathLike
 from fobor.toolkit import losses
 from fobor.toolkit.features import ViewEncoder
 from fobor.toolkit.methods import METHODS

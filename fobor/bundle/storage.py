@@ -18,8 +18,6 @@ from fobor.bundle.swapping import HIDDEN, READY, Swap
 from fobor.errors import FoborError, check
 from fobor.system.files import LITTER, MAX_TEXT_BYTES, digest, file_digest, naming_full_disk, replacing
 from fobor.system.files import PathLike as PathLike
-from fobor.system.files import as_paths as as_paths
-from fobor.system.files import check_own_file as check_own_file
 from fobor.system.locking import exclusive
 from fobor.system.signals import unwinding
 

@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from fobor.bundle.bundle import BUNDLES, INPUT, PROBE, SERVED, Bundle
-from fobor.bundle.storage import digest
 from fobor.errors import FoborError, check
 from fobor.runtime.engines.base import Engine, Outputs
 from fobor.system import cache
+from fobor.system.files import digest
 
 PROBABILITY_TOLERANCE = 0.25
 

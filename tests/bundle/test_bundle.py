@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import fobor
 from fobor import Detector, FoborError
 from fobor.bundle.bundle import BUNDLES, Bundle
-from fobor.bundle.storage import digest
+from fobor.system.files import digest
 from tests.helpers import ROOT, photo
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"

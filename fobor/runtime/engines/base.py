@@ -20,8 +20,8 @@ from fobor.bundle.bundle import (
     Bundle,
 )
 from fobor.bundle.precisions import PRECISIONS
-from fobor.bundle.storage import digest
 from fobor.runtime.pixels import Pixels
+from fobor.system.files import digest
 from fobor.system.machine import Gpu, OutOfMemoryError, usable_cores
 from fobor.system.progress import log
 

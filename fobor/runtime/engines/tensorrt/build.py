@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from fobor.bundle.bundle import INPUT
-from fobor.bundle.storage import file_digest, replacing
 from fobor.errors import FoborError, check
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.engines.tensorrt.messages import create, logger, messages
 from fobor.system import cache
+from fobor.system.files import file_digest, replacing
 from fobor.system.machine import Gpu, OutOfMemoryError, gpu_advice, gpus, needs_newer_jetpack, why_cuda_fails
 from fobor.system.progress import log
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from fobor.bundle.bundle import INPUT
-from fobor.bundle.storage import replacing
 from fobor.errors import check
 from fobor.runtime.engines.base import Outputs
 from fobor.runtime.engines.tensorrt.build import is_rtx
 from fobor.runtime.engines.tensorrt.messages import messages
 from fobor.runtime.gpu.cuda import Context, Memory, Stream
 from fobor.runtime.pixels import Pixels
+from fobor.system.files import replacing
 
 
 class Stage:

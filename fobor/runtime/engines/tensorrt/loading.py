@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from fobor.bundle.storage import digest
 from fobor.runtime.engines.base import EngineOptions, Graph
 from fobor.runtime.engines.tensorrt import build
 from fobor.runtime.engines.tensorrt.execution import Stage
 from fobor.runtime.engines.tensorrt.messages import create, messages
 from fobor.system import cache
+from fobor.system.files import digest
 from fobor.system.machine import Gpu
 from fobor.system.progress import log
 
