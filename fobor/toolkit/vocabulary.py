@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from fobor.errors import FoborError
+
 PAD = 0
 
 
@@ -50,4 +52,6 @@ def siglip_vocabulary(path: str) -> Vocabulary:
         spelled = ((token, tokeniser.id_to_token(token)) for token in range(tokeniser.get_vocab_size()))
         return (token for token, word in spelled if re.fullmatch("▁[a-z]{3,}", word or ""))
 
-    return Vocabulary(encode, lambda text: encode(text, " "), [], [tokeniser.token_to_id("<eos>")], words)
+    if (end := tokeniser.token_to_id("<eos>")) is None:
+        raise FoborError(f"{path} is not SigLIP 2's tokeniser: it has no <eos> token. Replace it with the model's own.")
+    return Vocabulary(encode, lambda text: encode(text, " "), [], [end], words)
