@@ -2,14 +2,15 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from fobor.analysis.figures import Evaluation
 from fobor.analysis.report import check_report_path, report_evaluation
 from fobor.errors import check
+from fobor.inputs.datasets.naming import class_name, find_class
 from fobor.inputs.photos.walk import Walk, is_photo_name, locate, read_lines
 from fobor.runtime.detector import Detector
 from fobor.runtime.results import Result
@@ -99,15 +100,13 @@ def _list(source: PathLike, root: PathLike | None) -> dict[str, tuple[str, ...] 
 
 
 def _truths(clues: list[tuple[str, ...] | int], classes: tuple[str, ...]) -> list[str | None]:
-    names = {unicodedata.normalize("NFC", name): name for name in classes}
+    """Each photo's class, from its number or from the outermost of its folders that is named after one."""
+    find = cache(partial(find_class, classes=classes))
 
     def truth(clue: tuple[str, ...] | int) -> str | None:
         if isinstance(clue, int):
             return classes[clue] if 0 <= clue < len(classes) else None
-        spelled = (
-            unicodedata.normalize("NFC", os.fsencode(folder).decode(errors="backslashreplace")) for folder in clue
-        )
-        return next((names[folder] for folder in spelled if folder in names), None)
+        return next(filter(None, (find(class_name(Path(folder))) for folder in clue)), None)
 
     truths = [truth(clue) for clue in clues]
     if 0 < (missing := truths.count(None)) < len(truths):

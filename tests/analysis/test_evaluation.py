@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -106,3 +107,9 @@ def test_bench_measures_each_usable_engine(bundle, cli):
     for timing in timings:
         assert timing["error"] is None
         assert min(timing[name] for name in ("photos_per_second", "latency_ms", "start_up_seconds", "memory_mb")) > 0
+
+
+def test_class_folders_are_matched_as_train_and_teach_match_them(detector, task, tmp_path):
+    for name in CLASSES:
+        shutil.copytree(task / "known" / name, tmp_path / name.upper())
+    assert fobor.evaluate(detector, tmp_path).truth == [name for name in CLASSES for _ in range(10)]
