@@ -12,6 +12,7 @@ from fobor.bundle.bundle import Bundle
 from fobor.inputs.photos.walk import Walk
 from fobor.inputs.video.sources import SUFFIXES
 from fobor.serving.drift import DriftMonitor
+from fobor.serving.rows import Row
 from fobor.serving.scoring import Batch, Sink
 from fobor.system.progress import progress
 
@@ -84,17 +85,20 @@ def drift_sink(monitor: DriftMonitor, bundle: Bundle) -> Sink:
     """`bundle` is that of the batches that were scored on a cluster, of which only the rows are at hand."""
     last: dict[str, float] = {}  # for some videos and cameras, the second that was last observed
 
-    def observe(batch: Batch) -> None:
-        if not batch.scored:
-            if rows := [row for row in batch.new_rows if row["score"] is not None]:
-                monitor.observe_rows(rows, bundle)
-            return
-        if batch.outcomes and (row := batch.outcomes[0].row)["seconds"] is not None:
-            if abs(row["seconds"] - last.get(row["path"], -math.inf)) < DRIFT_SECONDS:
-                return
+    def is_due(row: Row) -> bool:
+        if row["seconds"] is None:
+            return True
+        if due := abs(row["seconds"] - last.get(row["path"], -math.inf)) >= DRIFT_SECONDS:
             if len(last) > 1000:
                 last.clear()
             last[row["path"]] = row["seconds"]
-        monitor.observe(batch.scored)
+        return due
+
+    def observe(batch: Batch) -> None:
+        rows = [outcome.row for outcome in batch.outcomes if outcome.row["score"] is not None and is_due(outcome.row)]
+        if rows and batch.scored:
+            monitor.observe(batch.scored, most=len(rows))
+        elif rows:
+            monitor.observe_rows(rows, bundle)
 
     return observe

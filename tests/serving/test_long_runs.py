@@ -16,6 +16,7 @@ import pytest
 from bench.camera import loopback_camera
 from fobor import Detector, serve_batch
 from fobor.serving import result_file, resuming, sorting, watching
+from fobor.serving.drift import DriftMonitor
 from fobor.serving.result_file import ResultFile, read_rows
 from fobor.serving.resuming import Ledger
 from fobor.serving.rows import columns
@@ -240,3 +241,11 @@ def test_an_address_in_the_wrong_place_keeps_its_password(cli, place):
     arguments = {"bundle": [address, "in", "-o", ROWS], "output": [BUNDLE, "in", "-o", address]}
     ran = cli("serve-batch", *arguments.get(place, [BUNDLE, "--list", address, "-o", ROWS]))
     assert (ran.exit_code, "127.0.0.1" in ran.output, "hunter22" in ran.output) == (1, True, False)
+
+
+@pytest.mark.parametrize(("every", "observed"), [(None, 9), (1, 9), (3, 3)])
+def test_drift_sees_one_frame_a_second(detector, monkeypatch, every, observed):
+    counts = []
+    monkeypatch.setattr(DriftMonitor, "observe", lambda _, scored, most: counts.append(most))
+    serve_batch(detector, write_clip(Path("a.mp4"), 90), ROWS, every=every)
+    assert sum(counts) == observed
