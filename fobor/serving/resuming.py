@@ -107,12 +107,12 @@ class Ledger:
 
 
 def _is_live(row: Row) -> bool:
-    return all(name in row for name in FRAME_COLUMNS) and bool(row["time"])
+    return bool(row.get("time"))
 
 
 def _is_gap(row: Row) -> bool:
     """Whether it is the error row of a stretch of video."""
-    return all(name in row for name in FRAME_COLUMNS) and row["seconds"] is not None and row["frame"] is None
+    return row.get("seconds") is not None and row["frame"] is None
 
 
 @lru_cache(maxsize=4096)
@@ -137,40 +137,38 @@ class EarlierRows:
         for name in classes:
             self._alike.setdefault(_as_a_spreadsheet_sees(name), []).append(name)
 
-    def enter(self, ledger: Ledger, run: str, columns: Sequence[str], endless: bool, sorting: bool) -> None:
-        """Add them to the ledger, and refuse a file that this run can't continue."""
-        needed = {*columns} & {*FRAME_COLUMNS, *WHERE_COLUMNS}
-        last, continues = None, False
-        for last in self._records():
-            row = self._row(last)
+    def check_run(self, run: str, columns: Sequence[str], endless: bool) -> None:
+        """Refuse a file that this run can't continue. One row of the same bundle and options vouches for it."""
+        needed, record = {*columns} & {*FRAME_COLUMNS, *WHERE_COLUMNS}, None
+        for record in self._records():
+            earlier, names = str(record.values["run"]).strip(), record.values.keys()
             # An endless run takes up a bundle that is taught, which changes the part of `run` after the hyphen.
-            is_related = str(row["run"]).partition("-")[0] == run.partition("-")[0] and {*columns} <= {*row}
-            continues = continues or (row["run"] == run and needed <= {*row}) or (endless and is_related)
-            if sorting:
-                self._check_label(last, row, run)
-            ledger.add(row)
-        if last and not continues:
+            is_related = earlier.partition("-")[0] == run.partition("-")[0] and {*columns} <= names
+            if (earlier == run and needed <= names) or (endless and is_related):
+                return
+        if record:
             raise FoborError(
-                f"{last.file} was made with another bundle, threshold, --top, --review or --where, or with no video. "
+                f"{record.file} was made with another bundle, threshold, --top, --review or --where, or with no video. "
                 "Choose another output, or --overwrite."
             )
 
-    def standing(self, ledger: Ledger, lacks_frame: Callable[[Row], bool] | None) -> Iterator[Batch]:
-        """The rows that still hold, to be counted and filed. A frame that is not filed yet is read again instead."""
-        for row in map(self._row, self._records()):
-            if not _is_live(row) and os.path.lexists(row["path"]):
-                if not still_holds(row["path"], Stamp.of(row).file):
-                    continue
-                if lacks_frame and frame_of(row) and lacks_frame(row):
-                    ledger.redo(row)
-                    continue
-            yield Batch([Outcome(row, is_new=False)])
+    def check_labels(self, run: str) -> None:
+        """Refuse a label that can't be sorted. One that another run wrote may be a class that is forgotten since."""
+        for record in self._records():
+            row = self._row(record)
+            is_class = row["label"] in self._classes
+            if row["verdict"] == "known" and not is_class and (row["run"] == run or is_corrected(row)):
+                raise record.bad_cell("label", f'To sort it, use one of the classes, such as "{self._classes[0]}".')
 
-    def _check_label(self, record: Record, row: Row, run: str) -> None:
-        """A label that another run wrote may be a class that has since been forgotten."""
-        is_class = row["label"] in self._classes
-        if row["verdict"] == "known" and not is_class and (row["run"] == run or is_corrected(row)):
-            raise record.bad_cell("label", f'To sort it, use one of the classes, such as "{self._classes[0]}".')
+    def replay(self, ledger: Ledger, lacks_frame: Callable[[Row], bool] | None) -> Iterator[Batch]:
+        """Add the rows to the ledger, and give those that still hold. A frame that is not filed yet is read again."""
+        for row in map(self._row, self._records()):
+            ledger.add(row)
+            holds = not _is_live(row) and still_holds(row["path"], Stamp.of(row).file)
+            if holds and lacks_frame and frame_of(row) and lacks_frame(row):
+                ledger.redo(row)
+            elif holds or _is_live(row) or not os.path.lexists(row["path"]):
+                yield Batch([Outcome(row, is_new=False)])
 
     def _row(self, record: Record) -> Row:
         row = record.checked()

@@ -37,7 +37,7 @@ def own_columns(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def frame_of(row: Row) -> str:
     """What tells a row from the others of its video or camera. Empty for a photo."""
-    if row.get("frame") is None or "frame" not in own_columns(tuple(row)):
+    if row.get("frame") is None:
         return ""
     return str(row["time"] or row["frame"]).removesuffix(".0")
 

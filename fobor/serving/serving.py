@@ -72,8 +72,10 @@ def serve_batch(
         file = ResultFile(output, names, inputs.is_endless)
         if resume:
             earlier = EarlierRows(file.earlier, [str(output), *inputs.walk.paths], scorer.rule.classes)
-            earlier.enter(ledger, run_id(scorer.bundle, scorer.rule), names, inputs.is_endless, bool(sorter))
-            _deliver(earlier.standing(ledger, sorter.lacks_frame if sorter else None), bookkeepers)
+            earlier.check_run(run := run_id(scorer.bundle, scorer.rule), names, inputs.is_endless)
+            if sorter:
+                earlier.check_labels(run)
+            _deliver(earlier.replay(ledger, sorter.lacks_frame if sorter else None), bookkeepers)
         else:
             inputs.check_not_empty()
             file.clear()
