@@ -1,4 +1,8 @@
-"""What the names in a data set say: a split, a mere container, one session of photos, or a class."""
+"""What the names in a data set stand for.
+
+A name can be a class, a split (train, val or test), a container such as "images", a session such as "day 2", or a
+folder of annotations.
+"""
 
 import hashlib
 import os
@@ -44,7 +48,7 @@ def short_hash(text: str) -> str:
 
 
 def same_name(name: str) -> str:
-    """macOS and other systems spell one accented name in two ways."""
+    """The name in Unicode's composed form, since macOS and other systems spell accents in different ways."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -76,7 +80,7 @@ def words_in(name: str) -> list[str]:
 
 
 def split_of(name: str) -> str | None:
-    """Which of train, val and test a name mentions. "test_tube" does too, so callers look for more evidence."""
+    """Which of train, val and test a name mentions. "test_tube" mentions one too, so this alone proves nothing."""
     return next((_SPLIT_OF[word] for word in words_in(name) if word in _SPLIT_OF), None)
 
 

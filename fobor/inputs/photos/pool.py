@@ -1,7 +1,8 @@
 """A pool of processes that decode photos.
 
-They are plain subprocesses. multiprocessing would run the caller's script again in each. loky does not, but one
-crash there fails every job in the pool, and it needs named semaphores, which some containers lack.
+They are plain subprocesses, because the usual executors do not fit. ProcessPoolExecutor runs the caller's script again
+in each process. loky does not, but in both one crash fails every job in the pool, and both need named semaphores, which
+some containers lack. Threads and subinterpreters do not survive a decoder's crash at all.
 """
 
 import math
@@ -29,6 +30,9 @@ from fobor.system.streams import in_order
 
 TIMEOUT_SECONDS = 60.0
 PHOTOS_A_JOB = 8
+# glibc's allocator keeps this many bytes for the next photo, which would otherwise pay to have them mapped again.
+KEPT_BYTES = str(16 * 2**20)
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": KEPT_BYTES, "MALLOC_MMAP_THRESHOLD_": KEPT_BYTES}
 START = "import sys; sys.path[:] = sys.argv[1:]; from fobor.inputs.photos.worker import main; main()"
 
 
@@ -45,7 +49,7 @@ class _Worker:
                 [sys.executable, "-c", START, *map(os.path.abspath, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | ENVIRONMENT,
                 stderr=subprocess.DEVNULL if sys.stderr is None else None,
                 **_detached(),
             )

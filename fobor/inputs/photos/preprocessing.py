@@ -40,7 +40,8 @@ def resized(
     first, end = max(0, int(top) - reach), min(image.height, math.ceil(bottom) + reach)
     rows = image if end - first == image.height else image.crop((0, first, image.width, end))
     narrow = rows.resize((width, rows.height), resampling, (left, 0, right, rows.height))
-    return narrow.crop((0, -first, width, image.height - first)).resize(size, resampling, (0, top, width, bottom))
+    narrow = narrow if rows is image else narrow.crop((0, -first, width, image.height - first))
+    return narrow.resize(size, resampling, (0, top, width, bottom))
 
 
 @dataclass(frozen=True)

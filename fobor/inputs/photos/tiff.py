@@ -12,7 +12,8 @@ from fobor.errors import FoborError
 
 Tag = ExifTags.Base
 # The tags that a colour plane shares with the whole picture, and those that say where its data lies.
-SHARED_TAGS = ("ImageWidth", "ImageLength", "Compression", "Predictor", "RowsPerStrip", "TileWidth", "TileLength")
+SIZE_TAGS = (Tag.ImageWidth, Tag.ImageLength, Tag.RowsPerStrip, Tag.TileWidth, Tag.TileLength)
+SHARED_TAGS = (*SIZE_TAGS, Tag.Compression, Tag.Predictor)
 DATA_TAGS = (Tag.StripOffsets, Tag.StripByteCounts, Tag.TileOffsets, Tag.TileByteCounts)
 
 # Pillow lists these deep greys only in little-endian order.
@@ -61,7 +62,7 @@ class Tiff(TiffImageFile):
         start = self.tag_v2.prefix + (b"\0*\0\0\0\x08" if self.tag_v2.prefix == MM else b"*\0\x08\0\0\0")
         grey = ImageFileDirectory_v2(start)
         grey.update({Tag.BitsPerSample: 16, Tag.PhotometricInterpretation: 1})
-        grey.update({Tag[name]: self.tag_v2[Tag[name]] for name in SHARED_TAGS if Tag[name] in self.tag_v2})
+        grey.update({tag: self.tag_v2[tag] for tag in SHARED_TAGS if tag in self.tag_v2})
         for tag in filter(self.tag_v2.__contains__, DATA_TAGS):
             count = len(self.tag_v2[tag]) // self.tag_v2[Tag.SamplesPerPixel]
             grey.tagtype[tag], grey[tag] = TiffTags.LONG, self.tag_v2[tag][channel * count : (channel + 1) * count]
