@@ -36,7 +36,10 @@ def write_photos(folder: Path, size: tuple[int, int]) -> list[Path]:
     alpha.save(folder / "alpha.png", compress_level=1, **turned)
     alpha.save(folder / "alpha.webp", method=0, **turned)
     alpha.save(folder / "alpha.avif", speed=10, subsampling="4:4:4", **turned)
-    alpha.convert("RGB").save(folder / "plain.heic", enc_params={"preset": "ultrafast"}, **turned)
+    alpha.convert("RGB").save(
+        folder / "display-p3.heic", enc_params={"preset": "ultrafast"}, exif=exif, color_primaries=12
+    )
+    colour.save(folder / "cmyk.tif", exif=exif)
     alpha.save(folder / "alpha.jp2")
     deep = np.asarray(alpha).astype(np.uint16) * 16
     tifffile.imwrite(folder / "deep-grey.tif", deep[..., 0])

@@ -9,9 +9,10 @@ from PIL import Image
 
 from fobor.errors import FoborError
 
-# What decoding and the steps after it take for each pixel, at 8 bits and at more. JPEG 2000 is decoded in
-# 32 bits, so it counts as deep. `python -m bench.decoding memory` measures these.
-BYTES_A_PIXEL, BYTES_A_DEEP_PIXEL = 20, 40
+# The bytes that decoding and the steps after it take for each pixel. `python -m bench.decoding memory` measures them.
+OPAQUE, TRANSPARENT, DEEP = 15, 20, 40
+# These formats' decoders keep further copies of the picture.
+BY_FORMAT = {"WEBP": TRANSPARENT, "AVIF": TRANSPARENT, "JPEG2000": DEEP}
 # The bytes that the photo being decoded may use. A pool sets it.
 allowance: ContextVar[float] = ContextVar("allowance", default=math.inf)
 
@@ -26,8 +27,8 @@ class NeedsMemoryError(FoborError):
 
 def check_memory(image: Image.Image, full_size: tuple[int, int], is_deep: bool) -> None:
     """`image` is open and not yet loaded. A JPEG may already be set to decode at less than its `full_size`."""
-    is_deep = is_deep or image.format == "JPEG2000"
-    needed = image.width * image.height * (BYTES_A_DEEP_PIXEL if is_deep else BYTES_A_PIXEL)
+    by_pixels = DEEP if is_deep else TRANSPARENT if image.has_transparency_data else OPAQUE
+    needed = image.width * image.height * max(by_pixels, BY_FORMAT.get(image.format or "", 0))
     if image.info.get("progressive"):  # such a JPEG keeps two bytes for each sample, at any scale
         needed += 2 * len(image.getbands()) * math.prod(full_size)
     if needed > allowance.get():

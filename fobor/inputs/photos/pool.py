@@ -31,7 +31,8 @@ from fobor.system.streams import in_order
 TIMEOUT_SECONDS = 60.0
 PHOTOS_A_JOB = 8
 # glibc's allocator keeps this many bytes for the next photo, which would otherwise pay to have them mapped again.
-KEPT_BYTES = str(16 * 2**20)
+# It is less than Pillow's blocks of 16 MB, so that a large photo's memory goes back to the system.
+KEPT_BYTES = str(10 * 2**20)
 ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": KEPT_BYTES, "MALLOC_MMAP_THRESHOLD_": KEPT_BYTES}
 START = "import sys; sys.path[:] = sys.argv[1:]; from fobor.inputs.photos.worker import main; main()"
 

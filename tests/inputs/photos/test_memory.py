@@ -24,7 +24,7 @@ def pool():
 def test_too_many_pixels_are_refused_but_a_jpeg_counts_at_its_reduced_scale(pool):
     large = Image.new("L", (2000, 1500), 77)
     png, jpeg = pool.map(LOAD, [saved(large, "PNG"), saved(large, "JPEG")])
-    assert png.cause.startswith("its 2000x1500 pixels need 60 MB to decode, and the limit is 40 MB.")
+    assert png.cause.startswith("its 2000x1500 pixels need 45 MB to decode, and the limit is 40 MB.")
     assert (jpeg == 77).all()
 
 
@@ -33,12 +33,12 @@ def test_deep_and_progressive_photos_count_for_more(pool):
     progressive = saved(Image.new("CMYK", (2500, 2000)), "JPEG", progressive=True)
     assert [failure.cause.split(" need ")[1][:5] for failure in pool.map(LOAD, [deep, progressive])] == [
         "48 MB",
-        "42 MB",
+        "41 MB",
     ]
 
 
 def test_a_large_photo_takes_the_shares_of_several_workers(pool):
-    photos = [saved(Image.new("L", (1000, height)), "PNG") for height in (500, 600, 2000)]
+    photos = [saved(Image.new("LA", (1000, height)), "PNG") for height in (500, 600, 2000)]
     assert list(pool.map(load_with_allowance, photos * 3, at_once=1)) == [10**7, 2 * 10**7, 4 * 10**7] * 3
 
 
