@@ -80,3 +80,4 @@ def main() -> None:
         faulthandler.cancel_dump_traceback_later()
         pickle.dump(results, replies, protocol=5)
         replies.flush()
+        del sources, results  # an idle worker would hold them until its next job
