@@ -10,6 +10,7 @@ import pytest
 from fobor import FoborError
 from fobor.bundle import storage
 from fobor.bundle.storage import Store
+from fobor.system import locking
 from tests.helpers import run_python
 
 STORE = Store("bundle", dict[str, int])
@@ -42,6 +43,42 @@ def test_changes_take_turns_and_leave_no_file_behind(tmp_path):
     for thread in threads:
         thread.join()
     assert (STORE.read(folder)[0], os.listdir(tmp_path)) == ({"number": 15}, ["bundle"])
+
+
+@pytest.mark.parametrize("name", ["bundle", "link"])
+def test_a_writer_waits_for_the_lock_under_any_name(tmp_path, name):
+    folder = write(tmp_path / "bundle", 1)
+    (tmp_path / "link").symlink_to(folder)
+    writer = threading.Thread(target=write, args=(folder, 2))
+    with STORE.locked(tmp_path / name):
+        writer.start()
+        writer.join(0.5)
+        assert (writer.is_alive(), STORE.read(folder)[0]) == (True, {"number": 1})
+    writer.join()
+    assert STORE.read(folder)[0] == {"number": 2}
+
+
+def test_taking_the_lock_again_spares_the_change_that_is_being_written(tmp_path):
+    with STORE.staging(folder := tmp_path / "bundle") as staged:
+        (staged / "weights").write_text("1")
+        with STORE.locked(folder):
+            STORE.seal(staged, {"number": 1})
+    assert list(STORE.read(folder)[1]) == ["weights"]
+
+
+def test_a_lock_on_a_file_that_its_last_holder_has_removed_does_not_count(tmp_path, monkeypatch):
+    """Otherwise the next command would make a new file and lock that, and both would go ahead."""
+    acquire, file = locking.FileLock.acquire, tmp_path / ".bundle.lock"
+
+    def acquire_as_it_is_removed(lock, *arguments):
+        monkeypatch.undo()
+        acquire(lock, *arguments)
+        file.unlink()
+        file.touch()
+
+    monkeypatch.setattr(locking.FileLock, "acquire", acquire_as_it_is_removed)
+    with STORE.locked(tmp_path / "bundle"), pytest.raises(locking.Timeout):
+        locking.FileLock(file).acquire(0)
 
 
 def test_another_process_says_that_it_waits(tmp_path):
