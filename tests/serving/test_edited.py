@@ -128,6 +128,23 @@ def test_a_correction_holds_though_an_outdated_row_is_sorted_below_it(serve):
     assert filed() == ["known/class 1/0.png", "known/class 1/1.png", "unknown/2.png"]
 
 
+def test_another_photo_of_the_same_size_is_scored(serve):
+    for number in (0, 2):
+        FRAMES[number].save("in/same.bmp")
+        os.utime("in/same.bmp", (number, number))
+        serve(resume=True)
+    assert [row["verdict"] for row in read_rows(ROWS) if row["path"] == "in/same.bmp"] == ["known", "unknown"]
+
+
+def test_rows_of_another_threshold_are_not_resumed(serve):
+    serve()
+    before = ROWS.read_bytes()
+    with_threshold(Path(shutil.copytree(BUNDLE, "bundle")), 99)
+    with pytest.raises(FoborError, match="another bundle, threshold"):
+        serve(bundle="bundle", resume=True, device="cpu")
+    assert ROWS.read_bytes() == before
+
+
 def test_a_photo_that_is_put_back_gets_the_last_word(serve):
     serve()
     shutil.copy2("in/0.png", "kept.png")
