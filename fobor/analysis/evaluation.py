@@ -87,8 +87,8 @@ def _list(source: PathLike, root: PathLike | None) -> dict[str, tuple[str, ...] 
     source = os.fspath(source)
     listed: dict[str, tuple[str, ...] | int] = {}
     if _is_list(source):
-        for line in read_lines(source):
-            row = re.fullmatch(r"(.+?)(?:[\s,;]+(-?\d+))?", line)
+        for line in filter(None, (line.strip(",;") for line in read_lines(source))):
+            row = re.fullmatch(r'(.+?)(?:[\s,;]+"?(-?\d+)(?:\.0+)?"?)?', line)
             assert row
             if path := locate(row[1], root or os.path.dirname(source)):
                 listed[path] = int(row[2]) if row[2] else Path(path).parts[-2:-1]

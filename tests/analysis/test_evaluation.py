@@ -65,11 +65,12 @@ def test_a_photo_counts_on_one_side_only(detector, task, caplog):
     assert (len(outside.known), len(outside.unknown["other"])) == (24 + 30, 18)
 
 
-def test_image_lists_equal_folders(detector, task, tmp_path):
+@pytest.mark.parametrize("row", ["{} {}", '"{}","{}"', "{};{}.0;\r\n;;"])
+def test_image_lists_equal_folders(detector, task, tmp_path, row):
     for name in ("known", "other"):
         paths = sorted((task / name).rglob("*.png"))
         lines = [
-            f"{os.path.relpath(path, task)} {CLASSES.index(path.parent.name) if name == 'known' else -1}"
+            row.format(os.path.relpath(path, task), CLASSES.index(path.parent.name) if name == "known" else -1)
             for path in paths
         ]
         (tmp_path / f"{name}.txt").write_text("\r\n".join(lines))
