@@ -104,7 +104,7 @@ function confusion({ names, rows, of }) {
 function gallery({ title, total, photos }) {
   return section(total > photos.length ? `${title} (${photos.length} of ${total.toLocaleString()})` : `${title} (${total})`,
     make("div", { class: "gallery" }, photos.map((photo) => make("figure", { title: photo.path },
-      photo.jpegs.length ? photo.jpegs.map((jpeg) => picture(jpeg, photo.path)) : make("img", { alt: "can no longer be read" }),
+      photo.jpegs.length ? photo.jpegs.map((jpeg) => picture(jpeg, photo.path)) : make("img", { alt: "no longer there" }),
       make("figcaption", {}, make("b", {}, photo.verdict),
         photo.truth && make("span", {}, `is really ${photo.truth}`),
         make("span", {}, `score ${number(photo.score)}`),

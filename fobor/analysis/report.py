@@ -78,19 +78,23 @@ def report_evaluation(evaluation: Evaluation, bundle: Bundle, path: PathLike) ->
 def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     """Write the page for a result file that `serve_batch` made with this bundle."""
     check_report_path(path)
-    photos, verdicts = [], Counter[str]()
-    errors: list[list[str]] = []
+    photos, errors, failed = [], [], dict[str, str]()
     is_live = False
     for row in read_rows(Path(results)):
-        verdicts[row["verdict"]] += 1
-        if row["verdict"] != "error" and row["score"] is not None:
+        failed.pop(row["path"], None)
+        # A photo's error has passed once it has a later row. A gap in a video, which has `seconds`, stays.
+        if row["verdict"] == "error" and row.get("seconds") in (None, ""):
+            failed[row["path"]] = row["error"]
+        elif row["verdict"] == "error":
+            errors.append((row["path"], row["error"]))
+        elif row["score"] is not None:
             photo = _Photo(row["path"], row["label"] or "", row["score"], row["verdict"])
             if frame_of(row):
                 is_live = is_live or bool(row["time"])
                 photo = photo._replace(frame=int(float(row["frame"])), moment=row["time"] or f"at {row['seconds']} s")
             photos.append(photo)
-        elif row["verdict"] == "error" and len(errors) < MOST_ERRORS:
-            errors.append([_readable(row["path"]), row["error"]])
+    errors += failed.items()
+    verdicts = Counter(photo.verdict for photo in photos) + Counter(error=len(errors))
     page = _Page(Bundle.open(bundle), {"photos": photos})
     ranked, note = sorted(photos, key=lambda photo: photo.score), ""
     galleries = {
@@ -107,6 +111,7 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     drift = DriftMonitor(live=is_live)
     drift.observe_rows(islice(read_rows(Path(results)), 0, None, 1 + len(photos) // MOST_FOR_DRIFT), page.bundle)
     figures, headlines = {name: f"{count:,}" for name, count in verdicts.items()}, list(filter(None, [drift.summary()]))
+    errors = [(_readable(name), cause) for name, cause in errors[:MOST_ERRORS]]
     page.write(path, "Results", photos, galleries, headlines=headlines, figures=figures, note=note, errors=errors)
 
 
@@ -145,7 +150,10 @@ class _Page:
         edges = np.histogram_bin_edges([*np.ravel(ends), self.calibration.threshold], BINS)
         galleries = {**galleries, "Nearest the threshold": sorted(everything, key=lambda p: abs(self.clearance(p)))}
         shown = [photo for photos in galleries.values() for photo in photos[:PHOTOS_A_GALLERY]]
-        pictures = thumbnails(self.bundle, list(dict.fromkeys((photo.path, photo.frame) for photo in shown)))
+        # A file that was replaced has several rows, and its picture is that of the last.
+        latest = {(photo.path, photo.frame): photo for photo in everything}
+        drawn = thumbnails(self.bundle, list(dict.fromkeys((photo.path, photo.frame) for photo in shown)))
+        pictures = {latest[place]: picture for place, picture in drawn.items()}
         # The folders that all the shown photos share are left out of their names.
         shared = os.path.commonprefix([photo.path for photo in shown]).rfind(os.sep) + 1  # noqa: RUF071
 
@@ -159,7 +167,7 @@ class _Page:
                 "verdict": caption(photo.verdict, photo.label, len(manifest.classes)),
                 "truth": None if photo.truth == photo.label else photo.truth,
                 "score": photo.score,
-                **pictures.get((photo.path, photo.frame), {"jpegs": []}),
+                **pictures.get(photo, {"jpegs": []}),
             }
 
         data = {

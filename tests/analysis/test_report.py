@@ -120,3 +120,23 @@ def test_an_inspection_claims_no_accuracy_and_calls_no_defect_good(tiny_siglip, 
         figure = page.locator(f"figure[title$='bad/{number}.png']").first
         assert (figure.locator("b").inner_text(), figure.locator("img").count()) == ('unknown: not "good"', 2)
         assert float(re.search(r"peak (\S+)", figure.inner_text())[1]) > 1
+
+
+def test_a_resumed_run_shows_no_passed_error_and_no_new_picture_for_an_old_row(bundle, show, tmp_path):
+    paths, rows = [tmp_path / name for name in ("replaced.png", "late.png", "broken.png")], tmp_path / "rows.csv"
+    photo(0).save(paths[0])
+    paths[2].write_bytes(b"not a photo")
+    (tmp_path / "list.txt").write_text("\n".join(map(str, paths)))
+    fobor.serve_batch(bundle, [], rows, path_lists=[tmp_path / "list.txt"])
+    photo(1).save(paths[0])
+    photo(2).save(paths[1])
+    fobor.serve_batch(bundle, [], rows, path_lists=[tmp_path / "list.txt"], resume=True)
+    assert len(read_csv(rows)) == 5
+    fobor.report_results(bundle, rows, tmp_path / "report.html")
+    page = show(tmp_path / "report.html")
+    assert page.locator("#errors td:first-child").all_inner_texts() == [str(paths[2])]
+    replaced = page.locator("section").filter(has_text="Nearest the threshold").locator("figure[title$='replaced.png']")
+    assert {(each.locator("img[src]").count(), "nuts" in each.inner_text()) for each in replaced.all()} == {
+        (0, 0),
+        (1, 1),
+    }
