@@ -33,8 +33,9 @@ from fobor.system.machine import cause_of
 from fobor.system.progress import log
 from fobor.system.streams import as_they_come, batched, in_order
 
-# After a changed bundle has failed to load, it is tried again as soon as one of its files changes, or after this long.
-RETRY_SECONDS = 10.0
+# After a changed bundle has failed to load, it is tried again as soon as one of its files changes, or after a pause.
+# The pause doubles, since each try copies the bundle.
+RETRY_SECONDS, LONGEST_RETRY_SECONDS = 10.0, 600.0
 LIGHTS_A_BATCH = 8
 
 
@@ -78,6 +79,15 @@ class LoadedBundle(NamedTuple):
         return self.batcher.submit(sources, partial(ScoredBatch, paths, bundle=self.bundle, rule=self.rule))
 
 
+class _FailedLoad(NamedTuple):
+    """`stamp` is the state of the folder's files at the time, and `pause` how long to wait if they stay so."""
+
+    cause: str
+    stamp: object
+    time: float
+    pause: float
+
+
 class Detector:
     """Use `Detector.load`. One detector can be shared by threads, and on a CPU by forked processes."""
 
@@ -85,9 +95,8 @@ class Detector:
         self, folder: Path, pool: DecodePool, choice: EngineChoice, top: int, review: float, bgr: bool
     ) -> None:
         self.pool, self.choice, self.top, self._review, self.bgr = pool, choice, top, review, bgr
-        self.refresh_failure, self._stays_warm = "", False
-        self._failed_stamp: object = None
-        self._retry_at, self._was_forked, self._loading = 0.0, False, threading.RLock()
+        self._failed: _FailedLoad | None = None
+        self._stays_warm, self._was_forked, self._loading = False, False, threading.RLock()
         self._loaded = self._load(Bundle.open(folder))
         _detectors.add(self)
 
@@ -151,23 +160,21 @@ class Detector:
         `refresh_failure` says why, and a later call tries again.
         """
         with self._loading:
-            folder = self.bundle.folder
-            if BUNDLES.stated_checksum(folder) == self.bundle.checksum:
-                self.refresh_failure, self._failed_stamp = "", None
-                return False
-            if (stamp := _stamp(folder)) == self._failed_stamp and time.monotonic() < self._retry_at:
+            folder, failed, stamp = self.bundle.folder, self._failed, _stamp(self.bundle.folder)
+            pause = failed.pause if failed and failed.stamp == stamp else 0
+            if failed and time.monotonic() < failed.time + pause:
                 return False
             try:
-                self._loaded = self._load(Bundle.open(folder), self._running())
+                if BUNDLES.stated_checksum(folder) == self.bundle.checksum:
+                    self._failed = None
+                    return False
+                self._loaded, self._failed = self._load(Bundle.open(folder), self._running()), None
             except Exception as error:  # whatever is wrong with the new bundle, the old one can go on
                 if (cause := cause_of(error)) != self.refresh_failure:
-                    log.warning(
-                        "%s has changed but does not load, so the earlier bundle stays in use: %s", folder, cause
-                    )
-                self.refresh_failure, self._failed_stamp = cause, stamp
-                self._retry_at = time.monotonic() + RETRY_SECONDS
+                    log.warning("%s does not load now, so the earlier bundle stays in use: %s", folder, cause)
+                pause = min(2 * pause or RETRY_SECONDS, LONGEST_RETRY_SECONDS)
+                self._failed = _FailedLoad(cause, stamp, time.monotonic(), pause)
                 return False
-            self.refresh_failure, self._failed_stamp = "", None
             log.info("%s has changed. New photos are scored with revision %s.", folder, self.bundle.revision)
             return True
 
@@ -204,6 +211,11 @@ class Detector:
     @property
     def engines(self) -> list[Engine]:
         return self._running().batcher.engines.engines
+
+    @property
+    def refresh_failure(self) -> str:
+        """Why the bundle in the folder did not load at the last `refresh`. It is empty if it did."""
+        return failed.cause if (failed := self._failed) else ""
 
     @property
     def engine_failure(self) -> str:

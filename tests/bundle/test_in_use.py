@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -56,6 +57,20 @@ def test_a_reload_that_fails_for_a_passing_reason_is_tried_again(folder, monkeyp
             assert [detector.refresh(), detector.refresh(), bool(detector.refresh_failure)] == [False, False, True]
         assert (detector.refresh(), detector.threshold, detector.refresh_failure) == (True, 99, "")
     assert caplog.text.count("the earlier bundle stays in use") == 1
+
+
+def test_a_bundle_that_stays_damaged_is_tried_less_and_less_often(folder, monkeypatch):
+    now, tries, opened = 0, [], Bundle.open
+    with Detector.load(folder, device="cpu", engine="onnxruntime") as detector:
+        (folder / "bundle.json").write_text("{")
+        monkeypatch.setattr("fobor.runtime.detector.time", SimpleNamespace(monotonic=lambda: now))
+        monkeypatch.setattr(Bundle, "open", lambda path: tries.append(now) or opened(path))
+        while now < 2000:
+            detector.refresh()
+            now += 10
+        assert tries == [0, 10, 30, 70, 150, 310, 630, 1230, 1830]
+        shutil.copytree(BUNDLE, folder, dirs_exist_ok=True)
+        assert detector.refresh()
 
 
 def test_private_copies_do_not_pile_up(folder, tmp_path, monkeypatch):

@@ -158,7 +158,7 @@ class Service:
             if self.detector.engine_failure:
                 try:
                     await asyncio.to_thread(self.detector.warm_up)
-                except FoborError:
+                except Exception:  # /health shows that it is still down, and this task must go on
                     await asyncio.sleep(RETRY_SECONDS)
 
 
