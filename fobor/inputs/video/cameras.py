@@ -1,7 +1,6 @@
 """Live sources. Each is read on threads of its own, and only its newest frame waits to be scored."""
 
 import queue
-import ssl
 import threading
 import time
 import zlib
@@ -153,6 +152,8 @@ def _decode(source: str, tell: Callable[[Any], None], abandoned: threading.Event
 
 def _how_to_open(source: str) -> dict[str, Any]:
     scheme = source.partition(":")[0].lower()
+    import ssl  # This is slow to import, and a run with no camera does not need it.
+
     options = {"fpsprobesize": "0"}  # Measuring the frame rate would hold up a slow camera's start.
     if scheme.startswith("rtsp"):
         options["rtsp_transport"] = "tcp"  # Over UDP, lost packets would smear the picture.
