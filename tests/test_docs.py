@@ -14,7 +14,7 @@ import pytest
 import fobor
 from fobor.analysis.demo import write_samples
 from fobor.cli import main
-from fobor.serving.http.running import DRAIN_SECONDS
+from fobor.serving.http.connections import DRAIN_SECONDS
 from tests.helpers import ROOT
 from tests.stored import BUNDLE, PHOTOS, serving
 
@@ -83,5 +83,13 @@ def test_the_systemd_unit_starts_a_server_that_answers_the_curl_calls(tmp_path):
 def test_other_commands_parse_and_links_lead_somewhere(page):
     for name, *arguments in commands(page, "sh"):
         assert main.commands[name].make_context(name, arguments, click.Context(main)).params
-    for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text()):
-        assert (page.parent / link).exists(), link
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], file
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []

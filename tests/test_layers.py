@@ -46,7 +46,6 @@ def test_a_part_imports_only_those_before_it():
     assert upward == []
 
 
-@pytest.mark.xfail(reason="the parts are being untangled")
 def test_no_modules_import_one_another_in_a_circle():
     imports = {module: set(imports_of(path.read_text())) for module, path in MODULES.items()}
     assert set(TopologicalSorter(imports).static_order()) == set(imports)
