@@ -11,10 +11,11 @@ import click
 
 HERE = Path(__file__).parents[1]
 TINY = HERE / "tests" / "fixtures" / "format-2"
+ROWS = ["-o", "rows.csv", "--overwrite"]
 JOBS = {
     "import fobor": ["-c", "import fobor"],
     "fobor --help": ["-m", "fobor", "--help"],
-    "serve-batch of one photo": ["-m", "fobor", "serve-batch", TINY / "bundle", TINY / "photos/first.png", "-o", "-"],
+    "serve-batch of one photo": ["-m", "fobor", "serve-batch", TINY / "bundle", TINY / "photos/first.png", *ROWS],
 }
 
 

@@ -1,5 +1,7 @@
 """The command line: it parses, calls the Python API and prints. Heavy imports wait until a command runs."""
 
+import atexit
+import gc
 import sys
 from typing import Any
 
@@ -51,6 +53,8 @@ class _Commands(click.Group):
 @click.option("-q", "--quiet", is_flag=True, help="Show only warnings and errors on standard error.")
 def main(quiet: bool) -> None:
     """Name the classes you care about from a few photos of each, and say "unknown" for all else."""
+    # As Python exits it searches every loaded library for garbage, which is a tenth of a short run. This spares that.
+    atexit.register(gc.freeze)
 
 
 for _command in (
