@@ -38,7 +38,7 @@ def seeded_model(
         torch.nn.init.normal_(parameter, std=0.02 if name != "class_token" else 1)
     size = size or options["grid"] * options["patch"]
     preprocessing = Preprocessing(size, size, margin=round(size / 14))
-    text = unit(torch.randn(classes, options.get("out", options.get("width"))))
+    text = unit(torch.randn(classes, options.get("out") or options["width"]))
     with MODELS.staging(folder) as staged:
         (staged / "photos").mkdir()
         known: list[Shot] = []
