@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple, get_args
 
 from fobor.errors import FoborError
@@ -124,10 +125,13 @@ class Csv(Format):
     delimiter, decimal_mark, newline = ",", ".", "\r\n"
 
     def header(self) -> str:
-        return self._line(self.names)
+        return self._text([self.names])
 
     def encode(self, rows: Iterable[Row]) -> str:
-        return "".join(self._line([self._cell(name, row.get(name)) for name in self.names]) for row in rows)
+        return self._text(
+            [None if (value := row.get(name)) is None else self._cell(name, value) for name in self.names]
+            for row in rows
+        )
 
     def _records(self, lines: Iterator[str]) -> Iterator[Record]:
         above = self._read_header(lines)
@@ -202,14 +206,13 @@ class Csv(Format):
         except csv.Error:
             return []
 
-    def _line(self, cells: Iterable[Any]) -> str:
-        text = io.StringIO()
-        # The writer quotes both kinds of line break only if its lines end in both.
-        csv.writer(text, delimiter=self.delimiter, lineterminator="\r\n").writerow(cells)
-        return text.getvalue()[:-2] + self.newline
+    def _text(self, lines: Iterable[Iterable[Any]]) -> str:
+        # The writer quotes both kinds of line break only if its lines end in both. It returns what `write` returns.
+        writer = csv.writer(SimpleNamespace(write=str), delimiter=self.delimiter, lineterminator="\r\n")
+        return "".join(writer.writerow(cells)[:-2] + self.newline for cells in lines)
 
     def _cell(self, name: str, value: Any) -> Any:
-        if is_number(name) and value is not None:
+        if is_number(name):
             return str(value).replace(".", self.decimal_mark)
         if not (isinstance(value, str) and FORMULA.match(value)):
             return value
