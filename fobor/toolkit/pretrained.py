@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from huggingface_hub import constants as hub
 from torch import Tensor
 
 from fobor.errors import FoborError, check
@@ -18,6 +19,7 @@ from fobor.toolkit.text import TextEncoder
 from fobor.toolkit.vocabulary import Vocabulary
 
 MAX_SIZE = 1024
+LONGEST_TIMEOUT = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ def warn_of_guess(published: Mapping[str, Mapping[str, Any]], taken: Mapping[str
 @contextmanager
 def fetching(name: str, weights: str | None = None) -> Iterator[None]:
     """Turn the libraries' errors into one that names the fix, and hide their log lines."""
+    # People set a huge timeout to mean none, and the hub's client fails to connect with one of over 24 days.
+    hub.HF_HUB_ETAG_TIMEOUT = min(hub.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     levels = {logger: logger.level for logger in map(logging.getLogger, ("open_clip", "timm", "huggingface_hub"))}
     for logger in levels:
         logger.setLevel(logging.CRITICAL)

@@ -1,15 +1,19 @@
 """A published model whose files are in the Hugging Face cache: a tiny one with SigLIP 2's tag and preprocessing."""
 
+import http.server
 import json
 import shutil
 import socket
+import threading
 
+import huggingface_hub
 import numpy as np
 import open_clip
 import pytest
 
 import fobor
 from fobor.toolkit.names import name_features
+from fobor.toolkit.pretrained import fetching
 from fobor.toolkit.pretrained_clip import load_clip
 from tests.helpers import write_classes
 
@@ -36,6 +40,14 @@ def snapshot(tiny_siglip, tmp_path, monkeypatch):
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
+
+
+def test_a_huge_timeout_for_the_hub_still_connects(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server, fetching("a model"):
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        address, timeout = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        assert huggingface_hub.get_session().head(address, timeout=timeout).status_code == 501
 
 
 def test_a_name_gets_the_feature_that_training_gives_it(snapshot, tmp_path):
