@@ -59,8 +59,11 @@ class DecisionRule:
         if review:
             has_other_classes = len(self.classes) > 1
             share = review / 2 if has_other_classes else review
-            self.near = np.quantile(np.abs(self.known - calibration.threshold), share)
-            self.torn = np.quantile(calibration.margins, share) if has_other_classes else 0.0
+            clearances = np.array(calibration.scores) - calibration.threshold
+            self.near = np.quantile(np.abs(clearances), share)
+            # Photos near the threshold are often torn too, so the second half comes from the others.
+            if has_other_classes and len(others := np.array(calibration.margins)[clearances >= self.near]):
+                self.torn = np.quantile(others, min(1, share * len(clearances) / len(others)))
 
     def __call__(self, paths: list[str | None], outputs: Outputs, revision: str | None = None) -> list[Result]:
         scores, probabilities = outputs["score"].astype(float), outputs["probabilities"]
