@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from fobor.errors import FoborError, check
 from fobor.inputs.video.sources import public_name
@@ -181,7 +181,8 @@ class ResultFile:
             kept = self.path.rename(_free_name(self.path, "saved"))
             log.warning("%s It is now %s, and the rows go on in a new file.", error, kept)
             present = Counter()
-        with io.TextIOWrapper(io.BufferedReader(self._file), "utf-8", "surrogateescape", newline="") as before:
+        buffered = io.BufferedReader(cast(io.FileIO, self._file))  # standard output is never followed
+        with io.TextIOWrapper(buffered, "utf-8", "surrogateescape", newline="") as before:
             self._open()
             if is_rotated:
                 self._recent.clear()

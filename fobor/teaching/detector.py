@@ -14,9 +14,8 @@ class Detector(detector.Detector):
         """As `fobor.teach` on this detector's bundle, which it then uses."""
         from fobor.teaching.teaching import teach  # a program that only scores should not wait for this import
 
-        own = {"device": self.choice.device, "engine": self.choice.engine, "bgr": self.bgr}
-        result = teach(
-            self.bundle.folder, photos, **own | {"trust_engine": self.choice.options.trust_engine} | keywords
-        )
+        own: dict[str, Any] = {"device": self.choice.device, "engine": self.choice.engine, "bgr": self.bgr}
+        own["trust_engine"] = self.choice.options.trust_engine
+        result = teach(self.bundle.folder, photos, **own | keywords)
         self.refresh()
         return result

@@ -22,7 +22,7 @@ def test_the_main_job_on_real_weights(cli, tmp_path):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("train absent -o out", "absent is not a folder"),
+        ("train absent -o out", "absent does not exist"),
         ("train DATA -o out --method lokoop", "Choose from: locoop"),
         ("train DATA -o out --epochs 0", "epochs"),
         ("train DATA -o out --set beta=-1", "beta"),

@@ -1,7 +1,9 @@
 """Choosing an engine, and refusing one."""
 
 import os
+import threading
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -43,8 +45,16 @@ def test_several_devices_share_one_run_in_order(seeded_bundle, monkeypatch):
     engines = [open_engines(graph, "cpu", "onnxruntime", EngineOptions(2))[0] for _ in range(2)]
     photos = list(np.random.default_rng(0).integers(0, 256, (400, graph.side, graph.side, 3), np.uint8))
     expected, used = engines[0].run(photos)["score"], set()
+    both_busy = threading.Barrier(2, timeout=60)
+
+    def execute(run, batch):
+        if run not in used:  # each engine's first batch waits for the other's, so they must run at once
+            used.add(run)
+            both_busy.wait()
+        return run(batch)
+
     for engine in engines:
-        monkeypatch.setattr(engine, "execute", lambda batch, run=engine.execute: used.add(run) or run(batch))
+        monkeypatch.setattr(engine, "execute", partial(execute, engine.execute))
     np.testing.assert_array_equal(np.concatenate([part["score"] for part in EnginePool(engines).map(photos)]), expected)
     assert len(used) == 2
 
