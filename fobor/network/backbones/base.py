@@ -16,6 +16,7 @@ class Backbone(nn.Module):
     - `relevance` [N, P]: each patch's share of attention. Comes only with `patches`.
     - `layers` [N, L, W']: the mean patch token at some depths.
     - `tokens` [N, P, W']: each patch's token at the first of those depths. Only the plain ViTs give it.
+    - The `SUMMARIES` of `network.summaries`, which come together. Only the plain ViTs give them.
     - `offset` [N, C]: the part of a classifier's logits that does not come from `pooled`.
     """
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fobor.network.backbones.base import Backbone, Features, tapped_blocks
 from fobor.network.merging import SHARPNESS, Groups, patch_mean, regroup, spread
+from fobor.network.summaries import summarise, summarised_block
 from fobor.network.transformer import Block, attend
 
 
@@ -78,6 +79,8 @@ class PatchTransformer(Backbone):
                 means[index] = patch_mean(groups, x[:, self.lead :])
             if "tokens" in wanted and index == taps[0]:
                 features["tokens"] = spread(groups, x[:, self.lead :])
+            if "middle" in wanted and index == summarised_block(len(self.blocks)):
+                features |= summarise(groups, x[:, self.lead :], self.grid)
         if means:
             features["layers"] = torch.stack([means[index] for index in taps], 1)
         return x, groups, features
