@@ -20,7 +20,7 @@ from PIL import Image, ImageFilter
 
 from fobor import Detector
 from fobor.bundle.bundle import Bundle
-from fobor.calib.light import light_of
+from fobor.inputs.photos.light import light_of
 from fobor.serving.drift import DriftMonitor
 
 # A stream has this many photos before a change, and as many while it lasts, and as many after it.

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-OPEN_SET = ("objects", "grocery", "flowers", "steel", "birds", "aerial", "clothing", "signs")
+OPEN_SET = ("objects", "grocery", "flowers", "steel", "birds", "aerial", "clothing", "signs", "cells", "seedlings")
 FIGURES = {"known pass": "accepted", "unknown pass": "false_accepts", "FPR95": "fpr95", "AUROC": "auroc"}
 # Commands that another install runs.
 PYTHONS: dict[str, str] = {}

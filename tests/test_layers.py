@@ -35,7 +35,6 @@ def test_an_import_of_the_public_api_is_seen(source):
     assert list(imports_of(source)) == ["fobor"]
 
 
-@pytest.mark.xfail(reason="the parts are being untangled")
 def test_a_part_imports_only_those_before_it():
     upward = [
         f"{module} imports {imported}"

@@ -13,7 +13,7 @@ from bench.study.episodes import WITHOUT_FOBOR, Episode, Training
 from bench.study.features import Features, Task, sample_of
 from bench.study.relevances import RELEVANCES
 from bench.verdicts import OPEN_SET
-from fobor.head.scores import SCORES
+from fobor.network.summaries import SUMMARIES
 from fobor.toolkit.options import DEFAULT
 from fobor.toolkit.pretrained_clip import load_clip
 
@@ -75,19 +75,16 @@ def misfiled_table() -> Table:
         yield "and 2 misfiled unknowns", drawn(scored(ZERO_SHOT), shots=shots, misfiled=2)
 
 
+def threshold_table() -> Table:
+    """Each seed draws other shots."""
+    yield "16 a class, drawn from all the known photos", reshaped(scored(ZERO_SHOT), pooled=True)
+
+
 def terms_table() -> Table:
-    yield "all", scored(AUTO)
-    for dropped in (
-        ("name",),
-        ("prompt", "patches"),
-        ("global_match", "layers_match"),
-        ("layers_match", "layers_distance"),
-    ):
-        yield (
-            f"without {' and '.join(dropped)}",
-            scored(AUTO, terms=tuple(term for term in SCORES["fused"].terms if term not in dropped)),
-        )
-    yield "with ReAct at 95", scored(AUTO, react=95)
+    yield "all", scored(ZERO_SHOT)
+    yield "without the names", scored(ZERO_SHOT, without=("name",))
+    for space in SUMMARIES:
+        yield f"without {space}", scored(ZERO_SHOT, without=(f"{space}_match", f"{space}_distance"))
 
 
 def prompts_alone(method: str, changes: dict[str, object]) -> Measure:
@@ -124,11 +121,15 @@ TABLES = {
     "draws": draws_table,
     "misfiled": misfiled_table,
     "one-class": one_class_table,
+    "threshold": threshold_table,
     "terms": terms_table,
     "fobor": fobor_table,
     "hosts": hosts_table,
     "relevance": relevance_table,
 }
+
+# These use plain prompts and no patch features.
+LIGHT_TABLES = ("shapes", "draws", "misfiled", "one-class", "threshold", "terms")
 
 
 def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) -> None:
@@ -163,8 +164,9 @@ def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) 
 def main(folder: Path, tables: tuple[str, ...], seeds: int, names: str, backbone: str) -> None:
     logging.basicConfig(format="%(message)s")
     tasks = [Task((folder / name).resolve()) for name in names.split(",")]
-    features = Features(load_clip(backbone), sample_of(tasks))
+    clip = load_clip(backbone)
     for table in tables:
+        features = Features(clip, sample_of(tasks), patches=table not in LIGHT_TABLES)
         print(f"\n{table}: near FPR95 / AUROC / accuracy\n")
         print_table(TABLES[table](), tasks, features, seeds)
 

@@ -4,7 +4,6 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,20 @@ from torch import Tensor
 
 from bench.study.features import Features, Task, class_of
 from bench.study.relevances import relevances
-from fobor.bundle.storage import digest
 from fobor.calib.calibration import Goal
-from fobor.calib.fit import Fit, fit, scored_by
+from fobor.calib.fit import Fit, scores_of
 from fobor.calib.metrics import auroc, fpr95
-from fobor.calib.support import Role, Row
+from fobor.calib.support import Entry, Role
 from fobor.export.options import ExportOptions
 from fobor.export.plan import model_tensors, unfitted_head
-from fobor.export.sources import Sources, row_of
+from fobor.export.sources import Sources, entry_of
 from fobor.head.forward import Head
 from fobor.head.spec import HeadSpec
 from fobor.inputs.datasets.dataset import read_words
 from fobor.network.weights import save_weights
 from fobor.system import cache
+from fobor.system.files import digest
+from fobor.teaching.refit import refit
 from fobor.toolkit.features import PLAIN
 from fobor.toolkit.methods import METHODS
 from fobor.toolkit.model import Shot
@@ -56,6 +56,7 @@ class Episode:
     """`classes` of the task's with `shots` photos each, drawn by `seed`. `numbered` hides the classes' names.
 
     Some of the near unknowns can be taken out of the test: `misfiled` into the classes, and `examples` to learn from.
+    If it is `pooled`, the shots are drawn from the training and known test photos together, and the rest are the test.
     """
 
     features: Features
@@ -66,6 +67,7 @@ class Episode:
     numbered: bool = False
     misfiled: int = 0
     examples: int = 0
+    pooled: bool = False
 
     @cached_property
     def names(self) -> list[str]:
@@ -81,8 +83,8 @@ class Episode:
     @cached_property
     def known(self) -> list[Shot]:
         """A shot's name is its file."""
-        folders = {name: list(photos) for name, photos in groupby(self.task.photos("train"), class_of)}
-        by_class = [folders[name] for name in self.names]
+        pool = self.task.photos("train") + (self.task.photos("test/known") if self.pooled else [])
+        by_class = [[photo for photo in pool if class_of(photo) == name] for name in self.names]
         drawn = [
             (photo, label)
             for label, photos in enumerate(by_class)
@@ -93,7 +95,9 @@ class Episode:
 
     @cached_property
     def tests(self) -> dict[str, list[str]]:
-        known = [photo for photo in self.task.photos("test/known") if class_of(photo) in self.names]
+        pool = self.task.photos("test/known") + (self.task.photos("train") if self.pooled else [])
+        shots = {shot.name for shot in self.known}
+        known = [photo for photo in pool if class_of(photo) in self.names and photo not in shots]
         near = [photo for photo in self.task.photos(f"test/{self.task.unknown}") if photo not in self.taken]
         return {
             "known": known,
@@ -102,8 +106,8 @@ class Episode:
         }
 
     @property
-    def tested(self) -> list[Row]:
-        return [Row(self.features.key(photo), photo) for photos in self.tests.values() for photo in photos]
+    def tested(self) -> list[Entry]:
+        return [Entry(self.features.key(photo), photo) for photos in self.tests.values() for photo in photos]
 
     def settings(self, training: Training) -> Settings:
         method = METHODS[training.method]
@@ -153,31 +157,31 @@ class Episode:
         return relevances(self.features, [shot.name for shot in self.known], text[[shot.label for shot in self.known]])
 
     def fitted(
-        self, training: Training, score: str = "fused", terms: tuple[str, ...] | None = None, **options: Any
+        self, training: Training, score: str = "fused", without: tuple[str, ...] = (), **options: Any
     ) -> tuple[Fit, Head, Sources]:
         """The fit that export would make on these features, the head that it started from, and its photos."""
         clip, store = self.features.clip, self.features.store
         tensors = model_tensors(clip.weights, self.texts(training))
         force = self.settings(training).force if training.method == "fa" else 0.0
         spec = HeadSpec("", len(self.names), (), logit_scale=clip.logit_scale, force=force)
-        head = unfitted_head(score, spec, tensors, clip.spec.outputs)
-        head = Head.of(replace(head.spec, terms=tuple(t for t in head.spec.terms if t in (terms or [t]))), head.tensors)
+        head = unfitted_head(score, spec, tensors, self.features.spec.outputs)
+        head = replace(head, spec=replace(head.spec, terms=tuple(t for t in head.spec.terms if t not in without)))
         shots = self.folded(training)
-        examples = [Row(self.features.key(photo), photo, role=Role.UNKNOWN) for photo in self.taken[self.misfiled :]]
+        examples = [Entry(self.features.key(photo), photo, role=Role.UNKNOWN) for photo in self.taken[self.misfiled :]]
         sources = Sources(
-            [*map(row_of, shots), *examples, *self.features.synthetic],
+            [*map(entry_of, shots), *examples, *self.features.synthetic],
             self.features.pixels,
             {shot.key: shot.fold for shot in shots},
         )
         head = sources.clipped(head, store, ExportOptions(**options))
         support = sources.support(head, store, tensors.get("fold_text"))
-        return fit(support, head, self.names, Goal(), terms=terms), head, sources
+        return refit(support, head, tuple(self.names), Goal()).fit, head, sources
 
     def measure(self, training: Training, score: str = "fused", **options: Any) -> dict[str, float]:
         """The figures that `fobor eval` would give for a bundle that rounds nothing."""
         fitted, head, sources = self.fitted(training, score, **options)
-        scored = scored_by(fitted.head, sources.support(head, self.features.store, None, self.tested))
-        return self.figures(scored.scores, scored.probabilities.argmax(1), fitted.calibration.threshold)
+        scores = scores_of(fitted.head, sources.measured(head, self.features.store, None, self.tested))
+        return self.figures(scores.values, scores.labels, fitted.calibration.threshold)
 
     def figures(self, scores: np.ndarray, labels: np.ndarray, threshold: float = np.nan) -> dict[str, float]:
         """In percent, from the test photos' scores and labels in the order of `tests`.

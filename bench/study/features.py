@@ -1,7 +1,7 @@
 """A backbone's features of the tasks' photos, encoded once and kept, so that an idea takes seconds to try."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,14 +9,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from fobor.bundle.storage import digest, file_digest
 from fobor.export.converting import RANGE_VIEWS, save_encoder
+from fobor.export.plan import shipped_outputs
+from fobor.export.token_merging import MERGING, merged
 from fobor.inputs.photos.jobs import random_crop
 from fobor.inputs.photos.walk import Walk
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions
 from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.feature_store import FeatureStore, View
+from fobor.system.files import digest, file_digest
 from fobor.teaching.augment import augment
 from fobor.teaching.synthetic import synthetic_pictures
 from fobor.toolkit.features import ViewEncoder
@@ -52,16 +54,23 @@ def class_of(photo: str) -> str:
 
 
 class Features:
-    """The features of an int8 encoder that keeps all its patches.
+    """The features of an int8 encoder. It merges patches as a default bundle's does, unless `patches` are wanted.
+
+    Tuning prompts and GL-MCM need those, but they are a hundred times larger than the rest.
 
     A view is a number, as export makes them, or "crop N", as the paper's recipe does. `sample` are the photos that
     the encoder takes its ranges from.
     """
 
-    def __init__(self, clip: Pretrained, sample: Sequence[str]) -> None:
+    def __init__(self, clip: Pretrained, sample: Sequence[str], patches: bool = True) -> None:
         self.clip, self.sample = clip, sample
         self.encoder = ViewEncoder(clip.spec, clip.weights, torch.device("cpu"))
-        name = digest(clip.name, self.encoder.encoder.spec, [file_digest(Path(photo)) for photo in sample])
+        spec = self.encoder.encoder.spec
+        self.spec = replace(spec, outputs=tuple(dict.fromkeys(spec.outputs + shipped_outputs(spec))))
+        if not patches:
+            outputs = tuple(name for name in shipped_outputs(spec) if name not in ("patches", "relevance"))
+            self.spec = replace(merged(spec) if spec.family in MERGING else spec, outputs=outputs)
+        name = digest(clip.name, self.spec, [file_digest(Path(photo)) for photo in sample])
         self.store = FeatureStore(name, lambda views: self._engines.map(self._views(views)), "study")
         self.synthetic = synthetic_pictures(clip.preprocessing.side)
         self._pictures = {row.key: pixels for row, pixels in self.synthetic.items()}
@@ -71,8 +80,8 @@ class Features:
     @cached_property
     def _engines(self) -> EnginePool:
         self._folder = TemporaryDirectory()
-        spec, known = self.encoder.encoder.spec, [self.clip.preprocessing.load(photo) for photo in self.sample]
-        graph = save_encoder(spec, self.clip.weights, "int8", "cpu", known, Path(self._folder.name))
+        known = [self.clip.preprocessing.load(photo) for photo in self.sample]
+        graph = save_encoder(self.spec, self.clip.weights, "int8", "cpu", known, Path(self._folder.name))
         return EnginePool(open_engines(graph, "cpu", "auto", EngineOptions(throughput=True)))
 
     def _key(self, photo: str) -> str:

@@ -123,9 +123,8 @@ class _Page:
         self.accepts = sorted({*ACCEPTS, self.calibration.accept})
         self.own = self.accepts.index(self.calibration.accept)
         known = np.array(self.calibration.scores)
-        self.thresholds = np.array(
-            [fit_threshold(known, accept, self.calibration.photos).value for accept in self.accepts]
-        )
+        weights = np.full(len(known), self.calibration.photos / len(known))
+        self.thresholds = np.array([fit_threshold(known, accept, weights) for accept in self.accepts])
         self.thresholds[self.own], self.own_name = self.calibration.threshold, "this bundle"
 
     def clearance(self, photo: _Photo) -> float:

@@ -51,6 +51,8 @@ FORMAT_1_CONSTANTS = {
     "neglabel_sharpness": 100.0,
 }
 FORMAT_1_MERGE_SHARPNESS = 400
+# Formats 1 and 2 did not store this one, which only a fit needs.
+FORMAT_2_CONSTANTS = {"shrinkage": 0.85}
 
 
 @dataclass(frozen=True)
@@ -193,12 +195,11 @@ def _verified_copy(folder: Path) -> tuple[Manifest, dict[str, str], str, Path]:
 
 def _upgraded(manifest: Manifest) -> Manifest:
     """A manifest of any format, as the present one has it."""
-    if "constants" in manifest.head:
-        return manifest
     encoder, options = manifest.encoder, manifest.encoder.get("options")
-    if isinstance(options, dict) and options.get("merges"):
+    if "constants" not in manifest.head and isinstance(options, dict) and options.get("merges"):
         encoder = encoder | {"options": options | {"merge_sharpness": FORMAT_1_MERGE_SHARPNESS}}
-    return replace(manifest, encoder=encoder, head=manifest.head | {"constants": FORMAT_1_CONSTANTS})
+    constants = FORMAT_2_CONSTANTS | manifest.head.get("constants", FORMAT_1_CONSTANTS)
+    return replace(manifest, encoder=encoder, head=manifest.head | {"constants": constants})
 
 
 def _graph_faults(path: Path) -> Iterator[str]:

@@ -1,1 +1,4 @@
-"""All that is learned from features: a support set in, a head and a threshold out. It needs no torch."""
+"""The fit: from a support set, which holds the features of some photos, to a head and a threshold.
+
+docs/fit.md explains it on one page, and gives the measurements behind each tuned number.
+"""

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from fobor.calib.threshold import fit_threshold, photos_needed, promise
+from fobor.calib.threshold import FEWEST_OBSERVATIONS, coverage_interval, fit_threshold, photos_needed
 from fobor.errors import check
+from fobor.head.ops import NUMPY
 
-DEFAULT_ACCEPT = 0.95
-FEWEST_UNKNOWN = 5
+DEFAULT_ACCEPT, LEAST_ACCEPT = 0.95, 0.5
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,8 @@ class Goal:
         accept, most = self.accept, self.max_false_accept
         check(accept is None or most is None, "--accept and --max-false-accept both set the threshold. Pass one.")
         check(
-            accept is None or 0.5 <= accept <= 0.9999,
-            f"accept is {accept}. Use a share from 0.5 to 0.9999, such as 0.95.",
+            accept is None or LEAST_ACCEPT <= accept <= 0.9999,
+            f"accept is {accept}. Use a share from {LEAST_ACCEPT} to 0.9999, such as 0.95.",
         )
         check(
             most is None or 0.0001 <= most <= 0.5,
@@ -49,12 +48,37 @@ class Goal:
         return Goal(self.accept, None, per_class)
 
 
-class Scored(NamedTuple):
-    """Photos as a head that had not seen them scored them. `photos` is how many of them are distinct."""
+@dataclass(frozen=True)
+class Scores:
+    """Some photos' scores, and their classes' `logits` [N, C]. The `weights` of one observation add up to 1."""
 
-    scores: np.ndarray
-    probabilities: np.ndarray
-    photos: int
+    values: np.ndarray
+    logits: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def blank(cls, count: int, classes: int) -> Scores:
+        return cls(np.zeros(count), np.zeros((count, classes), np.float32), np.zeros(count))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: np.ndarray) -> Scores:
+        return Scores(self.values[rows], self.logits[rows], self.weights[rows])
+
+    def including(self, rows: np.ndarray, other: Scores) -> Scores:
+        """With `other` in the place of those rows."""
+        new = self[np.arange(len(self))]
+        new.values[rows], new.logits[rows], new.weights[rows] = other.values, other.logits, other.weights
+        return new
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.logits.argmax(1)
+
+    @property
+    def observations(self) -> int:
+        return round(self.weights.sum())
 
 
 @dataclass(frozen=True)
@@ -88,16 +112,19 @@ class Calibration:
 
     @property
     def goal(self) -> Goal:
-        if self.max_false_accept:
-            return Goal(max_false_accept=self.max_false_accept)
-        return Goal(self.accept, per_class=self.per_class or bool(self.class_thresholds))
+        return Goal(max_false_accept=self.max_false_accept) if self.max_false_accept else self.goal_by_known
+
+    @property
+    def goal_by_known(self) -> Goal:
+        """The goal as a share of known photos, which holds the threshold in place with no examples of unknowns."""
+        return Goal(max(self.accept, LEAST_ACCEPT), per_class=self.per_class or bool(self.class_thresholds))
 
     def thresholds(self, classes: Sequence[str]) -> np.ndarray:
         """One for each class."""
         return np.array([self.class_thresholds.get(name, self.threshold) for name in classes])
 
-    def passes(self, scored: Scored, classes: Sequence[str]) -> np.ndarray:
-        return scored.scores >= self.thresholds(classes)[scored.probabilities.argmax(1)]
+    def passes(self, scores: Scores, classes: Sequence[str]) -> np.ndarray:
+        return scores.values >= self.thresholds(classes)[scores.labels]
 
 
 def margins(probabilities: np.ndarray) -> np.ndarray:
@@ -108,41 +135,37 @@ def margins(probabilities: np.ndarray) -> np.ndarray:
 
 
 def calibration_from(
-    known: Scored, unknown: Scored | None, classes: Sequence[str], goal: Goal, source: str, floor: float = -math.inf
+    known: Scores, unknown: Scores, classes: Sequence[str], goal: Goal, source: str, floor: float = -math.inf
 ) -> Calibration:
-    """No threshold is set below `floor`."""
-    scores, accept = known.scores.astype(float), goal.accept or DEFAULT_ACCEPT
+    """`unknown` may be empty. `source` says which photos the `known` ones are. No threshold is set below `floor`."""
     if goal.max_false_accept:
         check(
-            unknown is not None and unknown.photos >= FEWEST_UNKNOWN,
-            f"--max-false-accept needs at least {FEWEST_UNKNOWN} distinct examples of unknowns, and "
+            unknown.observations >= FEWEST_OBSERVATIONS,
+            f"--max-false-accept needs at least {FEWEST_OBSERVATIONS} distinct examples of unknowns, and "
             f"{photos_needed(1 - goal.max_false_accept)} or more are better. Pass --unknown DIR.",
         )
-        assert unknown
-        value = max(floor, -fit_threshold(-unknown.scores, 1 - goal.max_false_accept, unknown.photos).value)
-        accept = float(np.clip(np.mean(scores >= value), 0.001, 0.999).round(3))
-        overall = promise(value, accept, known.photos)
-    elif (overall := fit_threshold(scores, accept, known.photos)).value < floor:
-        overall = promise(floor, min(accept, float(np.mean(scores >= floor))), known.photos)
-    best, distinct_share = known.probabilities.argmax(1), known.photos / len(scores)
-    ample = np.flatnonzero(np.bincount(best) * distinct_share >= photos_needed(accept)) if goal.per_class else ()
+        threshold = -fit_threshold(-unknown.values, 1 - goal.max_false_accept, unknown.weights)
+    else:
+        threshold = fit_threshold(known.values, goal.accept or DEFAULT_ACCEPT, known.weights)
+    passing = float(np.clip(np.average(known.values >= max(threshold, floor), weights=known.weights), 0.001, 0.999))
+    accept = round(passing, 3) if goal.max_false_accept else goal.accept or DEFAULT_ACCEPT
+    by_class = {name: known[known.labels == label] for label, name in enumerate(classes) if goal.per_class}
     calibration = Calibration(
         accept,
-        overall.value,
-        tuple(scores.tolist()),
-        tuple(margins(known.probabilities).tolist()),
+        max(threshold, floor),
+        tuple(known.values.tolist()),
+        tuple(margins(NUMPY.softmax(known.logits)).tolist()),
         source,
-        known.photos,
-        overall.expected,
-        overall.low,
-        overall.high,
-        {classes[int(label)]: max(floor, fit_threshold(scores[best == label], accept).value) for label in ample},
-        bool(goal.per_class),
-        goal.max_false_accept,
+        known.observations,
+        *coverage_interval(min(accept, passing) if floor > threshold else accept, known.observations),
+        class_thresholds={
+            name: max(fit_threshold(own.values, accept, own.weights), floor)
+            for name, own in by_class.items()
+            if own.observations >= photos_needed(accept)
+        },
+        per_class=bool(goal.per_class),
+        max_false_accept=goal.max_false_accept,
+        unknown_photos=len(unknown),
     )
-    return replace(
-        calibration,
-        known_passed=int(calibration.passes(known, classes).sum()),
-        unknown_photos=len(unknown.scores) if unknown else 0,
-        unknown_passed=int(calibration.passes(unknown, classes).sum()) if unknown else 0,
-    )
+    passed = (int(calibration.passes(scores, classes).sum()) for scores in (known, unknown))
+    return replace(calibration, known_passed=next(passed), unknown_passed=next(passed))

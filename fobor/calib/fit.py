@@ -1,258 +1,190 @@
-"""The fit stage: from a support set to a head, held-out scores and a threshold.
+"""From a support set to a head, held-out scores and a threshold."""
 
-`export`, `teach`, `calibrate` and the study all come through `fit`.
-"""
-
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fobor.calib.calibration import Calibration, Goal, Scored, calibration_from
-from fobor.calib.copies import BURST_DISTANCE, pairwise_distances
-from fobor.calib.cross_fitting import Splitter, fit_terms, terms_of
+from fobor.calib.calibration import Calibration, Goal, Scores, calibration_from
+from fobor.calib.cross_validation import FOLDS, CrossValidation, fit_spaces, terms_of
 from fobor.calib.fusion import fit_fusion
-from fobor.calib.outliers import centre_and_deviation, find_suspects
-from fobor.calib.support import Role, Support
+from fobor.calib.observations import pairwise_distances
+from fobor.calib.outliers import find_outliers
+from fobor.calib.support import SYNTHETIC_ROLES, Role, Support
+from fobor.calib.threshold import FEWEST_OBSERVATIONS
 from fobor.head.forward import Head, ScoreOutput, fuse
 from fobor.head.ops import NUMPY
-from fobor.head.scores import SCORES
-from fobor.head.spaces import SPACES
 from fobor.head.spec import UNKNOWN
 from fobor.head.terms import TERMS
+from fobor.head.whitening import class_means
 
-SYNTHETIC = (Role.SYNTHETIC, Role.SYNTHETIC_TEST)
-# A class really looks like a synthetic picture that lies as near to one of its photos as this share of photos lie to
-# their own nearest neighbours, or half as far as an augmented view lies from its photo.
-RESEMBLANCE = 0.75
-# However many near copies a photo has, only this many have a say in the threshold.
-MOST_COPIES = 3
-FEWEST_VALIDATING = 5
-# To turn synthetic pictures away, the threshold may rise until it passes only this share of the known photos.
-LEAST_PASSING = 0.5
-NEAREST_OF = 2048
-# A held-out head lacks one of a class's n photos. That lowers its scores by about HANDICAP * (1 / n - 1 / AMPLE)
-# deviations, up to the most given, and by nothing that counts once n is ample.
-HANDICAP, AMPLE, MOST_HANDICAP = 2.2, 12, 0.45
+# A fair sample has about one correction for 20 other photos. Up to this many for each count in full.
+MOST_CORRECTIONS = 0.1
+# The threshold stays this many of the known photos' deviations above the synthetic pictures, to allow for rounding.
+SYNTHETIC_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`known` are the photos that set the threshold, and `rows` the same photos in the support set.
+    """`scores` has a row for each row of `support`, as a head that had not seen it scored it. Then come masks.
 
-    `unknown` are the examples of unknowns. The lists hold names: of photos that do not seem to belong to their class,
-    of validation photos that repeat training ones, and of synthetic pictures that are `passing`. The threshold may have
-    been `raised` above those, at the cost of some known photos.
+    The `known` photos set the threshold. `outliers` do not seem to belong to their class, and those `set_aside` are not
+    learned. `repeats` are validation photos that copy training photos. A row with no weight could not be held out.
+    `raised` says that the threshold had to rise above the goal's, to turn the synthetic pictures away.
     """
 
     head: Head
     calibration: Calibration
-    rows: Support
-    known: Scored
-    unknown: Scored | None
-    suspects: list[str]
-    repeats: list[str]
-    passing: list[str]
+    support: Support
+    scores: Scores
+    known: np.ndarray
+    outliers: np.ndarray
+    set_aside: np.ndarray
+    repeats: np.ndarray
     raised: bool
+
+    @property
+    def examples(self) -> np.ndarray:
+        """A mask of the examples of unknowns."""
+        return self.support.photos(Role.UNKNOWN)
+
+    def passes(self, classes: tuple[str, ...]) -> np.ndarray:
+        return self.calibration.passes(self.scores, classes)
 
 
 def fit(
     support: Support,
     head: Head,
-    classes: Sequence[str],
+    classes: tuple[str, ...],
     goal: Goal,
     *,
-    keep_suspects: bool = False,
+    keep_outliers: bool = False,
     keep_head: bool = False,
-    unknown: Scored | None = None,
-    terms: Collection[str] | None = None,
+    unknown: Scores | None = None,
 ) -> Fit:
-    """`head` brings the model's tensors, and may be one that was fitted before. With `keep_head` it stays as it is.
+    """`head` brings the model's tensors and the terms to choose from. With `keep_head` only the threshold is fitted.
 
-    `unknown` are scores of unknown photos to count in place of the support set's examples. `terms` limits a
-    weighted score to some of its terms.
+    `unknown` are scores of unknown photos to count in place of the support set's examples.
     """
     support = _without_resembled(support.ordered())
-    splitter = Splitter(support)
-    suspects = np.zeros(len(support), bool)
-    if SCORES[head.spec.score].weighted:
-        head = head if keep_head else _unfitted(head, support, terms or SCORES[head.spec.score].terms)
-        head, rows, values, suspects = _fit_weighted(splitter, head, keep_suspects, keep_head)
-        held_out = fuse(NUMPY, values, head.fusion).served(NUMPY)
-        source = "cross-fitted" if splitter.can_hold_out else "views"
-        if splitter.can_hold_out and head.spec.classes > 1:
-            held_out["score"] += _handicaps(support, rows, held_out["score"])
+    validation, outliers = CrossValidation(support), np.zeros(len(support), bool)
+    say = validation.weights * _correction_weights(support)
+    if head.learns:
+        head = head if keep_head else _with_usable_terms(head, support)
+        head, rows, held_out, outliers = _cross_validate(validation, head, say, keep_outliers, keep_head)
     else:
         rows = np.flatnonzero(support.photos(Role.TRAINING, Role.UNKNOWN))
-        held_out, source = outputs_of(head, support[rows]), "cross-fitted"
+        held_out = scores_of(head, support[rows])
+    scores = Scores.blank(len(support), len(classes)).including(rows, held_out)
+    if len(unlearned := np.flatnonzero(support.photos(Role.VALIDATION, Role.SITE, *SYNTHETIC_ROLES))):
+        scores = scores.including(unlearned, scores_of(head, support[unlearned]))
+    scores = replace(scores, weights=scores.weights * say)
 
-    validating, repeats = _validating(splitter)
-    counted = (support.roles[rows] == Role.TRAINING) & (keep_suspects | ~suspects[rows])
-    if len(validating):
-        # Taught photos have their say too, since the validation photos were chosen before those were needed.
-        counted &= support.lessons[rows] > support.lessons[validating].max()
-        source = "site" if support.roles[validating[0]] == Role.SITE else "val"
-        fresh = outputs_of(head, support[validating])
-        held_out = {name: np.concatenate([values, fresh[name]]) for name, values in held_out.items()}
-        rows, counted = np.r_[rows, validating], np.r_[counted, np.ones(len(validating), bool)]
-    if source != "views":
-        counted &= _places_in_groups(splitter.groups[rows]) < MOST_COPIES
+    known = (support.roles == Role.TRAINING) & (scores.weights > 0) & (keep_outliers | ~outliers)
+    source = "cross-fitted" if validation.can_hold_out or not head.learns else "views"
+    for role, name in ((Role.SITE, "site"), (Role.VALIDATION, "val")):
+        if scores[chosen := support.photos(role) & ~validation.repeats].observations >= FEWEST_OBSERVATIONS:
+            # Photos that were taught since have their say too, for these were chosen before they were needed.
+            known, source = chosen | known & (support.lessons > support.lessons[chosen].max()), name
+            break
+    unknown = unknown or scores[support.photos(Role.UNKNOWN)]
+    # Blank frames and noise never pass. That binds only for a threshold that is a guess, or an extreme goal.
+    synthetic = scores.values[support.photos(*SYNTHETIC_ROLES) & head.learns]
+    floor = synthetic.max(initial=-np.inf) + SYNTHETIC_MARGIN * scores.values[known].std()
+    calibration = calibration_from(scores[known], unknown, classes, goal, source, float(floor))
+    if source == "views":
+        calibration = replace(calibration, photos=len(np.unique(validation.groups[known])))
+    set_aside = _set_aside(support, outliers, keep_outliers)
+    return Fit(
+        head,
+        calibration,
+        support,
+        scores,
+        known,
+        outliers,
+        set_aside,
+        validation.repeats,
+        calibration.threshold <= floor,
+    )
 
-    def scored(chosen: np.ndarray) -> Scored:
-        distinct = len(np.unique(splitter.groups[rows[chosen]]))
-        return Scored(held_out["score"][chosen], held_out["probabilities"][chosen], distinct)
 
-    examples = support.roles[rows] == Role.UNKNOWN
-    known, unknown = scored(counted), unknown or (scored(examples) if examples.any() else None)
-    asked = calibration_from(known, unknown, classes, goal, source)
-    calibration, passing = _above_synthetic(asked, support, head, known, unknown, classes, goal)
-    named = support.names[suspects & (support.views == 0)].tolist()
-    raised = calibration.known_passed != asked.known_passed
-    return Fit(head, calibration, support[rows[counted]], known, unknown, named, repeats, passing, raised)
-
-
-def outputs_of(head: Head, support: Support) -> dict[str, np.ndarray]:
+def scores_of(head: Head, support: Support) -> Scores:
     """What the served graph gives for the photos of some rows."""
-    if SCORES[head.spec.score].weighted:
-        return fuse(NUMPY, terms_of(head, support), head.fusion).served(NUMPY)
+    if head.learns:
+        return _scores(fuse(NUMPY, terms_of(head, support), head.fusion))
     terms = NUMPY.stack([support.measured[name] for name in head.spec.terms])
-    return ScoreOutput(terms, support.measured["logits"] * head.spec.logit_scale).served(NUMPY)
+    return _scores(ScoreOutput(terms, support.measured["logits"] * head.spec.logit_scale))
 
 
-def scored_by(head: Head, support: Support) -> Scored:
-    outputs = outputs_of(head, support)
-    return Scored(outputs["score"], outputs["probabilities"], len(support))
+def _scores(output: ScoreOutput) -> Scores:
+    return Scores(output.terms.sum(1), output.class_logits, np.ones(len(output.terms)))
 
 
-def _fit_weighted(
-    splitter: Splitter, head: Head, keep_suspects: bool, keep_head: bool
-) -> tuple[Head, np.ndarray, np.ndarray, np.ndarray]:
-    """The head, the held-out rows with their terms, and a mask of the suspects."""
-    support = splitter.support
-    given = np.array([(head.text_rows >= 0) | bool(TERMS[name].space) for name in head.spec.terms])
-    learned = np.isin(support.roles, (Role.TRAINING, Role.UNKNOWN, Role.SYNTHETIC))
-    rows, terms = splitter.held_out_terms(head, learned)
+def _cross_validate(
+    validation: CrossValidation, head: Head, say: np.ndarray, keep_outliers: bool, keep_head: bool
+) -> tuple[Head, np.ndarray, Scores, np.ndarray]:
+    """The fitted head, the rows that were held out with their scores, and a mask of the outliers."""
+    support, outliers = validation.support, np.zeros(len(validation.support), bool)
+    weights = validation.weights * np.isin(support.roles, (Role.TRAINING, Role.UNKNOWN, Role.SYNTHETIC))
+    rows, terms = validation.held_out_terms(head, weights)
     known, labels = support.roles[rows] == Role.TRAINING, support.labels[rows]
-
-    suspects = np.zeros(len(support), bool)
-    if splitter.can_hold_out:
-        own = np.where(given.T[labels[known]], terms[known, :, labels[known]], np.nan)
-        groups = splitter.groups[rows[known]]
-        suspects = np.isin(splitter.groups, groups[find_suspects(own, groups)])
-        for label in np.unique(support.labels[suspects]):  # a class is judged by its other photos, so it needs some
-            members = (support.labels == label) & (support.roles == Role.TRAINING)
-            suspects[members] &= len(np.unique(splitter.groups[members & ~suspects])) >= 2
-    if suspects.any() and not keep_suspects:
-        known &= ~suspects[rows]
-        # A person who teaches a photo means it, however odd it is, so it is only kept out of the threshold.
-        if (left_out := suspects & (support.lessons == 0)).any():
-            learned &= ~left_out
-            _, terms = splitter.held_out_terms(head, learned)
+    if validation.can_hold_out:
+        outliers = find_outliers(validation, head, weights, rows[known], terms[known])
+    if (set_aside := _set_aside(support, outliers, keep_outliers)).any():
+        weights = weights * ~set_aside
+        rows, terms = validation.held_out_terms(head, weights)
+    known &= (validation.leads & (say > 0) & (keep_outliers | ~outliers))[rows]
     if not keep_head:
-        unknown = terms[support.roles[rows] == Role.UNKNOWN]
-        weights = fit_fusion(terms[known], labels[known], head.spec.terms, given, unknown)
-        tensors = {name: array.astype(np.float32) for name, array in weights.items()}
-        head = fit_terms(Head.of(head.spec, head.tensors | tensors), support[learned])
-    return head, rows, terms, suspects
+        fusion = fit_fusion(head, terms[known], labels[known], terms[support.roles[rows] == Role.UNKNOWN])
+        head = replace(fit_spaces(head, support, weights), fusion=fusion)
+
+    scores = _scores(fuse(NUMPY, terms, head.fusion))
+    if validation.can_hold_out:
+        # A held-out head lacks a share of each class, which costs a known photo about that share of a deviation.
+        sizes = np.bincount(labels[labels >= 0], validation.weights[rows[labels >= 0]], head.spec.classes)
+        bias = scores.values[known].std() / sizes[labels].clip(1, FOLDS)
+        scores = replace(scores, values=scores.values + bias * (labels >= 0))
+    return head, rows, scores, outliers
 
 
-def _handicaps(support: Support, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """What the shipped head would add to each held-out score, for having all of its class's photos.
+def _set_aside(support: Support, outliers: np.ndarray, keep_outliers: bool) -> np.ndarray:
+    """A person who teaches a photo means it, however odd it is, so a taught outlier is still learned."""
+    return outliers & (support.lessons == 0) & (not keep_outliers)
 
-    It is the votes among rival classes that gain by those, so one class has no handicap to speak of.
+
+def _correction_weights(support: Support) -> np.ndarray:
+    """Each row's say in the threshold, which is less than 1 for corrections where they are too many to be chance.
+
+    People teach the photos that were turned away. Those are no fair sample, and would drag the threshold down.
     """
-    known, sizes = support.roles[rows] == Role.TRAINING, np.bincount(support.labels[support.photos(Role.TRAINING)])
-    deviations = (HANDICAP * (1 / sizes[support.labels[rows]] - 1 / AMPLE)).clip(0, MOST_HANDICAP)
-    return known * deviations * centre_and_deviation(scores[known])[1]
+    taught = support.photos(Role.TRAINING) & (support.lessons > 0)
+    corrections = (support.corrections > 0) & (support.roles == Role.TRAINING)
+    allowed = MOST_CORRECTIONS * (taught & ~corrections).sum()
+    return np.where(corrections, min(1, allowed / max(1, (taught & corrections).sum())), 1)
 
 
-def _unfitted(head: Head, support: Support, terms: Collection[str]) -> Head:
-    """The head with the model's tensors alone, and with those of the `terms` that this support set can give."""
-    # A lone class still has the synthetic pictures to be told from. To `local`, a blank frame has no odd patch.
-    texts, has_rivals = int((head.text_rows >= 0).sum()), head.spec.classes > 1 or (support.labels == UNKNOWN).any()
+def _with_usable_terms(head: Head, support: Support) -> Head:
+    """The head with those of its terms that this support set can give.
+
+    A discriminative term needs something to tell a class from: another class, or in a space, any unknown.
+    """
+    has_others = head.spec.classes > 1 or (support.labels == UNKNOWN).any()
 
     def usable(name: str) -> bool:
         term = TERMS[name]
         if term.space:
-            return term.space in support.spaces and bool(has_rivals or not term.discriminates)
-        return name in support.measured and texts > term.discriminates
+            return term.space in support.spaces and bool(has_others or not term.discriminates)
+        return name in support.measured and head.has_text(term).sum() > term.discriminates
 
-    spec = replace(head.spec, terms=tuple(filter(usable, terms)))
-    return Head.of(spec, {name: x for name, x in head.tensors.items() if name.partition("_")[0] not in SPACES})
+    return Head(replace(head.spec, terms=tuple(filter(usable, head.spec.terms))), head.model)
 
 
 def _without_resembled(support: Support) -> Support:
-    """Without the synthetic pictures that a class really looks like, as an empty belt looks like a blank frame."""
-    synthetic, splitter = np.flatnonzero(support.photos(*SYNTHETIC)), Splitter(support)
-    photos = np.flatnonzero(support.photos(Role.TRAINING))
-    if not len(synthetic):
+    """Without the synthetic pictures that lie within a class, as a blank frame does in a class for the empty belt."""
+    known, features = (support.roles == Role.TRAINING) & (support.labels >= 0), support.spaces["global"]
+    if not known.any() or not (synthetic := support.photos(*SYNTHETIC_ROLES)).any():
         return support
-    sample, features = photos[:NEAREST_OF], splitter.features
-    between = pairwise_distances(features[sample], features[photos])
-    between[np.arange(len(sample)), np.arange(len(sample))] = np.inf
-    reach = max(splitter.crop_distance / 2, np.quantile(between.min(1), RESEMBLANCE) if len(photos) > 1 else 0)
-    near = pairwise_distances(features[synthetic], features[photos]) < reach
-    # One stray black frame does not make a class look like that.
-    sizes = np.bincount(support.labels[photos].clip(0))
-    counts = np.stack([np.bincount(support.labels[photos[row]].clip(0), minlength=len(sizes)) for row in near])
-    resembled = (counts >= np.minimum(3, sizes).clip(1)).any(1)
-    return support[~np.isin(np.arange(len(support)), synthetic[resembled])]
-
-
-def _validating(splitter: Splitter) -> tuple[np.ndarray, list[str]]:
-    """The rows that set the threshold in place of the training photos, and the names of those that repeat one."""
-    support, features = splitter.support, splitter.features
-    role = Role.SITE if support.photos(Role.SITE).any() else Role.VALIDATION
-    rows = np.flatnonzero(support.photos(role))
-    repeats = repeats_training(splitter, features[rows])
-    usable = (~repeats).sum() >= min(FEWEST_VALIDATING, len(rows))
-    return rows[~repeats & usable], support.names[rows[repeats]].tolist()
-
-
-def repeats_training(splitter: Splitter, features: np.ndarray) -> np.ndarray:
-    """A mask of the `features` that are near copies of a training photo, which a head has as good as seen."""
-    support = splitter.support
-    photos = np.flatnonzero(support.photos(Role.TRAINING))
-    if not len(features):
-        return np.zeros(0, bool)
-    distances = pairwise_distances(features, splitter.features[photos])
-    nearest = photos[distances.argmin(1)]
-    # A copy is far nearer to its photo than that photo, or the usual one, is to any independent one.
-    apart = pairwise_distances(splitter.features[nearest], splitter.features[photos])
-    apart[splitter.groups[nearest][:, None] == splitter.groups[photos]] = np.inf
-    gaps = apart.min(1)
-    if (alone := np.isinf(gaps)).all():
-        return distances.min(1) < BURST_DISTANCE * splitter.crop_distance
-    limits = np.where(alone, BURST_DISTANCE * splitter.crop_distance, gaps.clip(max=np.median(gaps[~alone])) / 2)
-    return distances.min(1) < limits
-
-
-def _places_in_groups(groups: np.ndarray) -> np.ndarray:
-    """0 for the first row of each group, 1 for its second, and so on."""
-    order = np.argsort(groups, kind="stable")
-    places = np.empty(len(groups), int)
-    places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return places
-
-
-def _above_synthetic(
-    calibration: Calibration,
-    support: Support,
-    head: Head,
-    known: Scored,
-    unknown: Scored | None,
-    classes: Sequence[str],
-    goal: Goal,
-) -> tuple[Calibration, list[str]]:
-    """The threshold, raised above the synthetic pictures if need be, and the names of any that still pass."""
-    source = calibration.source
-    if not len(synthetic := support[support.photos(*SYNTHETIC)]):
-        return calibration, []
-    tried = scored_by(head, synthetic)
-    if calibration.passes(tried, classes).any() and SCORES[head.spec.score].weighted:
-        floor = float(tried.scores.max() + 0.05 * known.scores.std())
-        raised = calibration_from(known, unknown, classes, goal, source, floor)
-        # A threshold from altered copies is a guess, so the synthetic pictures are the better evidence.
-        if source == "views" or raised.passes(known, classes).mean() >= LEAST_PASSING:
-            calibration = raised
-    return calibration, synthetic.names[calibration.passes(tried, classes)].tolist()
+    labels = np.unique(support.labels[known], return_inverse=True)[1]
+    means = class_means(features[known], labels)
+    radius = np.median(np.linalg.norm(features[known] - means[labels], axis=1))
+    synthetic[synthetic] = pairwise_distances(features[synthetic], means).min(1) < radius
+    return support[~synthetic]

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-FOLDS = 8
 
-
-def assign_folds(labels: np.ndarray, groups: np.ndarray, count: int = FOLDS) -> np.ndarray:
-    """A fold for each photo, or -1 in a class that can't spare one.
+def assign_folds(labels: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    """One of `count` folds for each photo, or -1 in a class that can't spare one.
 
     Each class's groups are dealt out in turn, so that a fold takes as little from any class as it can.
     """

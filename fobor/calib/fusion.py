@@ -1,68 +1,62 @@
-"""How much each term of a weighted score counts.
+"""How much each term of the default score counts.
 
-Take a held-out photo's own class away and it stands in for an unknown one, whose score is its best rival's. A term
-counts by how far it sets true classes apart from such rivals, so a name that means nothing gets no weight. Examples of
-unknowns, where there are any, have their say in the same way.
+A term counts by its separation d' between known photos and unknown ones, as in Fisher's linear discriminant. A held-out
+photo's best value among the other classes stands in for an unknown photo's, so a name that means nothing gets little
+weight. Examples of unknowns, where there are any, have their say in the same way.
 """
 
 import numpy as np
 
-from fobor.head.spec import Arrays
+from fobor.head.forward import Head
+from fobor.head.tensors import Fusion
 from fobor.head.terms import TERMS
 
-# With no rival to test a class's text against, it keeps this share of its prior weight.
+SEPARATION_POWER = 1.5
+# With no other class to test a class's text against, it counts for this share of what a photo term does.
 UNTESTED_TEXT = 0.15
-SEPARATION_POWER = 2
-# A rival is easier than a true unknown for a term that was made to tell the classes apart, and the more so the fewer
-# the rivals. With this many classes such a term gets no more credit than the best other term, and so in proportion.
+# Discriminative terms are fitted on the other classes, and look too good against them. With this many classes their
+# separation is capped at that of the best other term, and with more or fewer classes in proportion.
 CLASSES_AT_PAR = 4
-# This many examples of unknowns count for as much as the rivals.
-EXAMPLES_AT_PAR = 4
+# The other classes count for as much as this many examples of unknowns. Examples are often picked for having passed,
+# and would otherwise take the weight from whichever term works best.
+EXAMPLES_AT_PAR = 32
 
 
-def fit_fusion(
-    terms: np.ndarray, labels: np.ndarray, names: tuple[str, ...], given: np.ndarray, unknown: np.ndarray
-) -> Arrays:
-    """The head's `term_centres`, `term_weights` and `sharpness`.
+def fit_fusion(head: Head, terms: np.ndarray, labels: np.ndarray, unknown: np.ndarray) -> Fusion:
+    """`terms` [N, T, C] are those of held-out known photos, and `unknown` [U, T, C] of examples of unknowns."""
+    kinds = [TERMS[name] for name in head.spec.terms]
+    given = np.array([head.has_text(kind) | bool(kind.space) for kind in kinds])  # [T, C]: a class may lack a text
+    own = np.ma.array(terms[np.arange(len(labels)), :, labels].astype(float), mask=~given.T[labels])
+    centres, spreads = own.mean(0).filled(0), own.std(0).filled(0) + 1e-9
 
-    `terms` [N, T, C] are of held-out known photos and `unknown` [U, T, C] of examples of unknowns. `given` [T, C] says
-    which classes each term has a value for, since a class may lack text.
-    """
-    rows = np.arange(len(labels))
-    true = np.ma.array(terms[rows, :, labels].astype(float), mask=~given.T[labels])
-    centres, spreads = true.mean(0).filled(0), true.std(0).filled(0) + 1e-9
+    def separation(values: np.ndarray, absent: np.ndarray) -> np.ma.MaskedArray:
+        best = np.ma.array(values, mask=np.broadcast_to(absent, values.shape)).max(2)
+        return ((centres - best.mean(0)) / np.ma.sqrt((spreads**2 + best.var(0)) / 2)).clip(1e-3)
 
-    def separation(others: np.ma.MaskedArray) -> np.ma.MaskedArray:
-        best = others.max(2)
-        return (centres - best.mean(0)) / np.ma.sqrt((spreads**2 + best.var(0)) / 2)
-
-    is_own = labels[:, None, None] == np.arange(terms.shape[2])
-    from_rivals = separation(np.ma.array(terms, mask=is_own | ~given | ~given.T[labels][..., None]))
-    discriminates, asks_text = np.array([(TERMS[name].discriminates, not TERMS[name].space) for name in names]).T
-    tested = ~np.ma.getmaskarray(from_rivals)
-    par = from_rivals[~discriminates].max() if tested.any() else 1.0
-    evidence = from_rivals.filled(par)
-    if tested.any():
-        evidence[discriminates] = evidence[discriminates].clip(max=par * terms.shape[2] / CLASSES_AT_PAR)
-    merit = evidence.clip(1e-3) ** SEPARATION_POWER * np.where(asks_text & ~tested, UNTESTED_TEXT, 1)
+    is_own = labels[:, None, None] == np.arange(head.spec.classes)
+    from_classes = separation(terms, is_own | ~given | ~given.T[labels, :, None])
+    discriminates, asks_text = np.array([(kind.discriminates, not kind.space) for kind in kinds]).T
+    par = from_classes[~discriminates].max() if from_classes.count() else 1.0
+    capped = from_classes.clip(max=np.where(discriminates, par * head.spec.classes / CLASSES_AT_PAR, np.inf))
+    merit = ((capped / par) ** SEPARATION_POWER).filled(np.where(asks_text, UNTESTED_TEXT, 1))
     if len(unknown):
-        seen = separation(np.ma.array(unknown, mask=np.broadcast_to(~given, unknown.shape))).filled(0)
-        seen, trust = seen.clip(1e-3) ** SEPARATION_POWER, len(unknown) / (len(unknown) + EXAMPLES_AT_PAR)
-        merit = (1 - trust) * merit / merit.sum() + trust * seen / seen.sum()
-    merit *= [TERMS[name].prior for name in names] * (true.count(0) > 0)
+        merit = EXAMPLES_AT_PAR * merit + len(unknown) * separation(unknown, ~given).filled(0) ** SEPARATION_POWER
+    merit *= [kind.prior for kind in kinds] * (own.count(0) > 0)
+
     weights = (merit / merit.sum() / spreads)[:, None] * given
-    if not given.all():  # a class without text leans on the other terms, so that its photos' totals spread as widely
-        standard = (true - centres).filled(0)[given[:, labels].all(0)] * weights.max(1)
-        if len(standard) > 1:
-            weights[:, ~given.all(0)] *= standard.sum(1).std() / (standard[:, given.all(1)].sum(1).std() + 1e-9)
-    totals = ((terms - centres[:, None].astype(terms.dtype)) * weights.astype(terms.dtype)).sum(1)
-    return {"term_centres": centres, "term_weights": weights, "sharpness": np.array([_sharpness(totals, labels)])}
+    # A class that lacks a text leans on its other terms, so that its photos' totals spread as widely as the rest.
+    shares = (own - centres).filled(0)[given[:, labels].all(0)] * weights.max(1)
+    if len(shares) > 1:
+        weights *= shares.sum(1).std() / ((shares @ given).std(0) + 1e-9)
+    centres, weights = centres.astype(np.float32), weights.astype(np.float32)
+    totals = ((terms - centres[:, None]) * weights).sum(1)
+    return Fusion(centres, weights, np.array([_sharpness(totals, labels)], np.float32))
 
 
 def _sharpness(totals: np.ndarray, labels: np.ndarray) -> float:
     """Temperature scaling (Guo et al., 2017): the factor on the totals whose softmax best predicts the labels.
 
-    The labels are smoothed, so that it stays finite.
+    The labels are smoothed by Laplace's rule, so that it stays finite.
     """
     gaps = totals - totals.max(1, keepdims=True)
     smoothing = 1 / (len(labels) + 2)

@@ -1,45 +1,46 @@
-"""Keeping one or two bad photos, such as a black frame or a misfiled one, from moving the threshold."""
+"""Photos that plainly do not belong to their class, such as a black frame or a misfiled one.
+
+A photo is judged by its held-out total for its own class, against the median and the median absolute deviation (Hampel,
+1974). Bad photos hide one another, since each is scored by a head that has learned the rest. So the low ones are first
+scored again by a head that has learned none of them, as in least trimmed squares (Rousseeuw, 1984). The photos of a
+class's second look have close neighbours in one another, and so stay in that head.
+"""
 
 import numpy as np
 
-FEWEST_TO_JUDGE_BY = 8
-# No more photos than this number, or this share of them, are ever suspects: many alike are a part of their class.
-MOST_SUSPECTS, MOST_SUSPECT_SHARE = 2, 0.05
-EXTREMES = 2
-# A suspect lies this many deviations below the other photos, and this many below the median on the average term.
-SUSPECT_DEVIATIONS, SUSPECT_TERM_DEVIATIONS = 3.0, 2.0
-WINSORISED_DEVIATIONS = 2.5
-# Few photos give a rough deviation. This many get one deviation more room, and half as many get four.
-ROUGH_BELOW = 22
+from fobor.calib.cross_validation import CrossValidation, fit_spaces, terms_of
+from fobor.calib.fusion import fit_fusion
+from fobor.calib.observations import SIGNIFICANCE
+from fobor.head.forward import Head
+
+# A photo is scored again if it lies this many deviations below the median, and is among the quarter of the photos that
+# are furthest from any neighbour.
+LOW = 1.5
+# Of normal values: the standard deviation over the median absolute deviation, and the second's efficiency.
+MAD_SCALE, MAD_EFFICIENCY = 1.4826, 0.37
 
 
-def centre_and_deviation(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The median, and the median absolute deviation scaled to a normal distribution's standard deviation."""
-    centre = np.nanmedian(values, 0)
-    return centre, 1.4826 * np.nanmedian(np.abs(values - centre), 0)
+def find_outliers(
+    validation: CrossValidation, head: Head, weights: np.ndarray, rows: np.ndarray, terms: np.ndarray
+) -> np.ndarray:
+    """A mask of the support set's outliers, with their views. `terms` are those of the known photos in `rows`."""
+    from scipy.special import stdtrit
 
+    support, terms = validation.support, terms.copy()
+    labels, leads = support.labels[rows], validation.leads[rows]
 
-def find_suspects(own_terms: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """A mask of the photos that the terms agree do not belong. `own_terms` [N, T] are held out, and NaN where absent.
+    def standardised(usual: np.ndarray) -> np.ndarray:
+        fusion = fit_fusion(head, terms[usual & leads], labels[usual & leads], terms[:0])
+        totals = ((terms[np.arange(len(rows)), :, labels] - fusion.centres) * fusion.weights.T[labels]).sum(1)
+        # A class that is low as a whole is only varied, so its photos are judged beside their own median.
+        medians = {label: np.median(totals[leads & (labels == label)]) for label in np.unique(labels)}
+        deviations = totals - np.minimum([medians[label] for label in labels], np.median(totals[leads]))
+        return deviations / (MAD_SCALE * np.median(abs(deviations[leads])) + 1e-12)
 
-    An unusual but honest photo is low on one or two terms. A bad one is low on all, so the evidence is their mean.
-    """
-    distinct = len(np.unique(groups))
-    if distinct < FEWEST_TO_JUDGE_BY:
-        return np.zeros(len(groups), bool)
-    centres, deviations = centre_and_deviation(own_terms)
-    evidence = np.nanmean((own_terms - centres) / (deviations + 1e-12), 1)
-    worst_first = np.argsort(evidence)
-    others = evidence[~np.isin(groups, list(dict.fromkeys(groups[worst_first]))[:EXTREMES])]
-    bound = others.mean() - (SUSPECT_DEVIATIONS + (ROUGH_BELOW / distinct) ** 2) * others.std(ddof=1)
-    flagged = dict.fromkeys(groups[worst_first[evidence[worst_first] < min(bound, -SUSPECT_TERM_DEVIATIONS)]])
-    return np.isin(groups, list(flagged)[: max(MOST_SUSPECTS, int(MOST_SUSPECT_SHARE * distinct))])
-
-
-def winsorise(ordered: np.ndarray) -> np.ndarray:
-    """Sorted scores, with the two lowest drawn in to the bound if they lie beyond it. A long honest tail stays."""
-    if len(ordered) < FEWEST_TO_JUDGE_BY:
-        return ordered
-    centre, deviation = centre_and_deviation(ordered)
-    bound = centre - (WINSORISED_DEVIATIONS + (ROUGH_BELOW / len(ordered)) ** 2) * deviation
-    return ordered.clip(min(bound, ordered[EXTREMES]))
+    is_apart = validation.gaps[rows] > np.percentile(validation.gaps[rows[leads]], 75)
+    if not (low := is_apart & (standardised(np.ones(len(rows), bool)) < -LOW)).any():
+        return np.zeros(len(support), bool)
+    trimmed = fit_spaces(head, support, weights * ~np.isin(support.originals, rows[low]))
+    terms[low] = terms_of(trimmed, support[rows[low]])
+    limit = stdtrit(MAD_EFFICIENCY * leads.sum(), SIGNIFICANCE / leads.sum())
+    return np.isin(support.originals, rows[low & (standardised(~low) < limit)])

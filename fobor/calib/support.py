@@ -1,7 +1,7 @@
 """The support set: the features of the photos that a detector is fitted on. It holds no photo."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -11,14 +11,16 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
-from fobor.calib.light import light_of, light_ranges
+from fobor.head.forward import Head
 from fobor.head.spec import UNKNOWN, Arrays
+from fobor.head.terms import TERMS
+from fobor.inputs.photos.light import light_ranges
 
 # What a bundle stores of it. The first counts photos of one class in one role.
 MAX_PHOTOS_A_CLASS = 512
 MAX_BYTES = 128 * 10**6
-# Where photos must make way, one place in this many is kept for corrections.
-CORRECTION_STRIDE = 8
+# The numbers of a photo's augmented views: crops in other light, and the photo turned or mirrored.
+CROPS, TURNS = (1, 2, 3), (4, 5, 6)
 
 
 class Role(IntEnum):
@@ -30,8 +32,12 @@ class Role(IntEnum):
     SYNTHETIC_TEST = 5  # the same, but only tried on the finished detector
 
 
-class Row(NamedTuple):
-    """`key` names a photo's pixels. `view` 0 is the photo itself, and the others are augmented copies of it.
+KNOWN_ROLES = (Role.TRAINING, Role.VALIDATION, Role.SITE)
+SYNTHETIC_ROLES = (Role.SYNTHETIC, Role.SYNTHETIC_TEST)
+
+
+class Entry(NamedTuple):
+    """One row of a support set. `key` names a photo's pixels, and `view` is 0 for the photo itself.
 
     `lesson` counts the calls of `teach` up to the one that brought the photo, and is 0 for those from the model.
     A `correction` is a taught photo that the bundle got wrong until then.
@@ -48,7 +54,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Support:
-    """A column for each field of `Row`, and two kinds of array with as many rows.
+    """A column for each field of `Entry`, and two kinds of array with as many rows.
 
     `spaces` hold the features that photos are compared by. `measured` holds the values of the terms that need no
     fitting, since the patch features that they come from are too large to keep. A plain score has its `logits` there,
@@ -66,7 +72,7 @@ class Support:
     measured: Arrays
 
     @classmethod
-    def of(cls, rows: Sequence[Row], spaces: Arrays, measured: Arrays) -> Support:
+    def of(cls, rows: Sequence[Entry], spaces: Arrays, measured: Arrays) -> Support:
         keys, names, *numbers = zip(*rows, strict=True)
         return cls._of_columns([np.array(keys), np.array(names, object), *np.array(numbers)], spaces, measured)
 
@@ -95,6 +101,21 @@ class Support:
         """A mask of the photos in these roles, without their augmented copies."""
         return np.isin(self.roles, roles) & (self.views == 0)
 
+    @property
+    def crops(self) -> np.ndarray:
+        return np.isin(self.views, CROPS)
+
+    @property
+    def originals(self) -> np.ndarray:
+        """For each row of an ordered support set, the row of the photo that it is a view of."""
+        plain = self.views == 0
+        return np.flatnonzero(plain)[np.cumsum(plain) - 1]
+
+    def in_file_order(self, *roles: Role) -> np.ndarray:
+        """The rows of the photos in these roles, lesson by lesson and in the order of their numbered names."""
+        rows = np.flatnonzero(self.photos(*roles))
+        return np.array(sorted(rows, key=lambda row: (self.lessons[row], len(self.names[row]), self.names[row])), int)
+
     def ordered(self) -> Support:
         """By the pixels' keys, so that nothing depends on the files' names or order. A photo's copies follow it."""
         return self[np.lexsort((self.views, self.keys, self.roles))]
@@ -105,14 +126,14 @@ class Support:
         part = self[np.isin(self.labels, list(numbers))]
         return replace(part, labels=np.array([numbers[label] for label in part.labels], int))
 
-    def with_light(self, pixels: Callable[[str], np.ndarray]) -> Support:
-        """`pixels` gives a photo by its key."""
-        lights = {key: light_of(pixels(key)) for key in dict.fromkeys(self.keys.tolist())}
-        return replace(self, measured=self.measured | {"light": np.stack([lights[key] for key in self.keys])})
+    def offering(self, head: Head) -> Head:
+        """The head with each term that this support set has values for, even those that its last fit left out."""
+        terms = tuple(name for name, term in TERMS.items() if name in self.measured or term.space in self.spaces)
+        return replace(head, spec=replace(head.spec, terms=terms))
 
     def light_ranges(self, classes: int) -> tuple[tuple[float, ...], ...]:
         """Empty unless every class has photos, which a classifier's need not."""
-        known = self.photos(Role.TRAINING, Role.VALIDATION, Role.SITE) & (self.labels >= 0)
+        known = self.photos(*KNOWN_ROLES) & (self.labels >= 0)
         is_whole = len(np.unique(self.labels[known])) == classes
         return light_ranges(self.measured["light"][known], self.labels[known], classes) if is_whole else ()
 
@@ -120,28 +141,26 @@ class Support:
         """Within the limits. Classes give up photos evenly, and augmented copies go before photos do."""
         ordered = self.ordered()
         plain = ordered.views == 0
-        turns = ordered[plain]._turns()[np.cumsum(plain) - 1]
+        ranks = ordered[plain]._places_in_queue()[np.cumsum(plain) - 1]
         row_bytes = sum(2 * x[0].size for x in self.spaces.values()) + sum(x[0].nbytes for x in self.measured.values())
         room = MAX_BYTES // (row_bytes + 256)  # a row's name and numbers take about that much
-        within = np.flatnonzero(turns < MAX_PHOTOS_A_CLASS)
-        by_need = within[np.lexsort((turns[within], ~plain[within]))]
+        within = np.flatnonzero(ranks < MAX_PHOTOS_A_CLASS)
+        by_need = within[np.lexsort((ranks[within], ~plain[within]))]
         return ordered[np.sort(by_need[:room])]
 
-    def _turns(self) -> np.ndarray:
-        """Each photo's place in its class's queue. The model's photos and taught ones alternate, the newest first.
+    def _places_in_queue(self) -> np.ndarray:
+        """Each photo's place in its class's queue, where the model's photos and taught ones alternate.
 
-        Corrections have places of their own, but few: they are the hardest photos, and would drag the threshold down.
+        Of the taught ones, corrections come first, and then the newest.
         """
-        turns = np.zeros(len(self), int)
+        ranks = np.zeros(len(self), int)
         for kind in np.unique(kinds := self.labels * len(Role) + self.roles):
             members = np.flatnonzero(kinds == kind)
-            members = members[np.argsort(-self.lessons[members], kind="stable")]
+            members = members[np.lexsort((-self.lessons[members], -self.corrections[members]))]
             taught = self.lessons[members] > 0
             places = np.where(taught, np.cumsum(taught), np.cumsum(~taught))
-            corrections = self.corrections[members] > 0
-            places[corrections] = places[corrections].clip(max=CORRECTION_STRIDE * np.arange(corrections.sum()))
-            turns[members[np.argsort(places, kind="stable")]] = np.arange(len(members))
-        return turns
+            ranks[members[np.argsort(places, kind="stable")]] = np.arange(len(members))
+        return ranks
 
     def to_bytes(self) -> bytes:
         """As a safetensors file. The features are stored in half precision."""

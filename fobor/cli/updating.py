@@ -32,11 +32,14 @@ per_class_option = click.option(
 @accept_option
 @false_accept_option
 @per_class_option
+@click.option("--force", is_flag=True, help="Learn the photos even if the lesson would do harm.")
+@click.option("--dry-run", is_flag=True, help="Report what the lesson would do, and change nothing.")
 @engine_options
 def teach(bundle: str, photos: str | None, per_class: bool | None, **options: Any) -> None:
     """Add photos, classes or examples of unknowns to BUNDLE.
 
-    DIR holds a folder of photos for each class, old or new, or is a folder that serve-batch has sorted.
+    DIR holds a folder of photos for each class, old or new, or is a folder that serve-batch has sorted, or its
+    result file. A lesson that would do harm is refused.
     """
     fobor.teach(bundle, photos, per_class=per_class, **given(options))
 

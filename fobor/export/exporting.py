@@ -14,9 +14,9 @@ from fobor.bundle import bundle as files
 from fobor.bundle.bundle import BUNDLES, Bundle, Manifest
 from fobor.bundle.precisions import EXACT, PRECISIONS
 from fobor.bundle.storage import PathLike, digest
-from fobor.calib.fit import Fit, fit
+from fobor.calib.fit import Fit
 from fobor.calib.metrics import auroc
-from fobor.calib.support import Support
+from fobor.calib.support import MAX_PHOTOS_A_CLASS
 from fobor.errors import FoborError, check
 from fobor.export.converting import RANGE_VIEWS, save_encoder
 from fobor.export.inheritance import Inheritance
@@ -27,7 +27,6 @@ from fobor.export.plan import Plan, make_plan
 from fobor.export.sources import Sources
 from fobor.export.token_merging import MEASURED_PHOTOS, with_less_work
 from fobor.head.forward import Head
-from fobor.head.scores import SCORES
 from fobor.inputs.photos.walk import Walk
 from fobor.network.encoder import Encoder
 from fobor.runtime.engines import open_engines
@@ -39,7 +38,8 @@ from fobor.runtime.self_test import disagreement, self_test_pixels
 from fobor.system.machine import gpus, limit_torch
 from fobor.system.progress import log
 from fobor.teaching.compose import compose
-from fobor.teaching.summary import describe, review
+from fobor.teaching.encoding import with_light
+from fobor.teaching.refit import Refit, refit
 from fobor.toolkit.model import Model
 
 FEWEST_TO_CHOOSE_BY = 10
@@ -59,9 +59,8 @@ def export_bundle(model: PathLike, output: PathLike, **keywords: Any) -> Bundle:
     limit_torch()
     opened = Model.open(model)
     plain = make_plan(opened, options, inspecting := inspects(opened, options))
-    sources = Sources.of(opened, plain.preprocessing, Walk(options.unknown))
-    if inspecting:
-        sources = sources.capped(MOST_PHOTOS // len(opened.manifest.classes))
+    most = MOST_PHOTOS // len(opened.manifest.classes) if inspecting else MAX_PHOTOS_A_CLASS
+    sources = Sources.of(opened, plain.preprocessing, Walk(options.unknown), most)
     with BUNDLES.locked(output):
         inheritance = Inheritance.at(output, opened.id, options)
         light = with_less_work(plain, [sources.pixels(row.key) for row in sources.known(MEASURED_PHOTOS)])
@@ -108,44 +107,39 @@ class _Export:
             self._check_verdicts(heads[0], graph, engines)
 
         origin = digest(self.model.id, graph.id, heads[0].spec, options.react, options.react_level, options.bats)
-        classes, support, fitted = self._fit(heads, store, origin)
-        review(fitted, REMEDY, options.keep_suspects)
-        calibration = fitted.calibration
-        if plan.flatter and calibration.source == "cross-fitted" and not SCORES[fitted.head.spec.score].weighted:
-            calibration = replace(calibration, source="training")
+        fitted = self._fit(heads, store, origin)
+        head, calibration = fitted.fit.head, fitted.fit.calibration
+        if plan.flatter and calibration.source == "cross-fitted" and not head.learns:
+            fitted = replace(fitted, fit=replace(fitted.fit, calibration=replace(calibration, source="training")))
+        fitted.review(REMEDY)
 
         pixels = self_test_pixels(graph.side)
         check_finite(features := joined(engines.map(pixels)))
         del engines, store
-        compose(self.folder, graph.path, fitted.head, pixels, features)
-        if SCORES[fitted.head.spec.score].weighted:
-            (self.folder / files.SUPPORT).write_bytes(support.bounded().to_bytes())
+        compose(self.folder, graph.path, head, pixels, features)
+        fitted.write_support(self.folder)
         manifest = Manifest(
-            classes,
-            plan.preprocessing,
-            trained.backbone,
-            trained.method,
-            fitted.head.spec.score,
-            fitted.head.spec.terms,
-            plan.target,
-            self.precision,
-            plan.views,
-            graph.encoder,
-            msgspec.to_builtins(fitted.head.spec),
-            calibration,
-            self._check_graph(graph, fitted, pixels, features),
+            preprocessing=plan.preprocessing,
+            backbone=trained.backbone,
+            method=trained.method,
+            score=head.spec.score,
+            target=plan.target,
+            precision=self.precision,
+            views=plan.views,
+            encoder=graph.encoder,
+            probe_tolerance=self._check_graph(graph, fitted.fit, pixels, features),
             model=self.model.id,
             origin=origin,
             changes=self.inheritance.changes_kept(origin),
             keep_suspects=options.keep_suspects,
-            light=support[~np.isin(support.names, fitted.suspects)].light_ranges(len(classes)),
+            **fitted.manifest_fields,
         )
         BUNDLES.seal(self.folder, manifest)
         if options.trt:
             plan.weights.clear()  # TensorRT holds several copies of the weights while it builds
             gc.collect()
             BUNDLES.seal(self.folder, replace(manifest, engine_built_for=self._build_engine()))
-        for line in describe(calibration):
+        for line in fitted.summary():
             log.info("%s", line)
 
     def _open(self, graph: Graph) -> EnginePool:
@@ -166,21 +160,22 @@ class _Export:
             raise _ParityError(str(parity))
         log.info("Against the float32 model: %s.", parity)
 
-    def _fit(self, heads: list[Head], store: FeatureStore, origin: str) -> tuple[tuple[str, ...], Support, Fit]:
+    def _fit(self, heads: list[Head], store: FeatureStore, origin: str) -> Refit:
         """Of several heads, the first, unless another beats it on the examples of unknowns by more than chance."""
-        fits = []
+        refits = []
         for head in heads:
-            support = self.sources.support(head, store, self.plan.fold_texts).with_light(self.sources.pixels)
+            support = with_light(self.sources.support(head, store, self.plan.fold_texts), self.sources.pixels)
             classes, support, head, goal = self.inheritance.carried(origin, self.model.manifest.classes, support, head)
-            fits.append(fit(support, head, classes, goal, keep_suspects=self.options.keep_suspects))
-        chosen = fits[0]
-        if len(fits) > 1 and chosen.unknown and len(chosen.unknown.scores) >= FEWEST_TO_CHOOSE_BY:
-            areas = [auroc(each.known.scores, each.unknown.scores) for each in fits if each.unknown]
-            error = np.sqrt(areas[0] * (1 - areas[0]) / min(len(chosen.unknown.scores), len(chosen.known.scores)))
-            chosen = fits[int(np.argmax(areas))] if max(areas) > areas[0] + error else chosen
-            table = ", ".join(f"{f.head.spec.score} {100 * area:.1f}" for f, area in zip(fits, areas, strict=True))
-            log.info("AUROC on the unknown examples: %s. Using %s.", table, chosen.head.spec.score)
-        return classes, support, chosen
+            refits.append(refit(support, head, classes, goal, keep_outliers=self.options.keep_suspects))
+        fits = [each.fit for each in refits]
+        if len(fits) == 1 or fits[0].examples.sum() < FEWEST_TO_CHOOSE_BY:
+            return refits[0]
+        areas = [auroc(each.scores.values[each.known], each.scores.values[each.examples]) for each in fits]
+        error = np.sqrt(areas[0] * (1 - areas[0]) / min(fits[0].examples.sum(), fits[0].known.sum()))
+        best = int(np.argmax(areas)) if max(areas) > areas[0] + error else 0
+        table = ", ".join(f"{each.head.spec.score} {100 * area:.1f}" for each, area in zip(fits, areas, strict=True))
+        log.info("AUROC on the unknown examples: %s. Using %s.", table, fits[best].head.spec.score)
+        return refits[best]
 
     def _check_graph(self, encoder: Graph, fitted: Fit, pixels: np.ndarray, features: Outputs) -> float:
         """Run the probe through the composed graph and through PyTorch. Returns the probe's tolerance."""

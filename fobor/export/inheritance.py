@@ -8,10 +8,11 @@ import numpy as np
 from fobor.bundle.bundle import Bundle
 from fobor.calib.calibration import Goal
 from fobor.calib.support import Role, Support
-from fobor.errors import FoborError, check
+from fobor.errors import check
 from fobor.export.options import ExportOptions
 from fobor.head.forward import Head
 from fobor.system.progress import log
+from fobor.teaching.refit import inherited_goal
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,8 @@ class Inheritance:
 
     @classmethod
     def at(cls, folder: Path, model: str, options: ExportOptions) -> Inheritance:
-        try:
-            earlier = Bundle.open(folder)
-        except FoborError:  # there is none, or exporting again is the cure for its damage
-            return cls(None, options.goal)
-        manifest = earlier.manifest
-        if options.fresh or not (manifest.changes or manifest.calibration.source == "site"):
+        earlier = None if options.fresh else Bundle.replaced_at(folder)
+        if not earlier or not ((manifest := earlier.manifest).changes or manifest.calibration.source == "site"):
             return cls(None, options.goal)
         inheritance = cls(earlier, options.goal)
         if manifest.model != model:
@@ -58,7 +55,8 @@ class Inheritance:
         )
         kept = self.earlier.support()
         kept += support[(support.roles == Role.UNKNOWN) & ~np.isin(support.keys, kept.keys)]
-        return manifest.classes, kept, self.earlier.head(), self.goal.over(manifest.calibration.goal)
+        goal = self.goal.over(inherited_goal(manifest.calibration, kept))
+        return manifest.classes, kept, kept.offering(self.earlier.head()), goal
 
     def _fits(self, origin: str) -> bool:
         return bool(self.earlier and self.earlier.has_support and self.earlier.manifest.origin == origin)

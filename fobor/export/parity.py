@@ -14,16 +14,16 @@ import numpy as np
 import torch
 
 from fobor.calib.calibration import Goal
-from fobor.calib.fit import fit, scored_by
-from fobor.calib.support import Role, Row
+from fobor.calib.fit import fit, scores_of
+from fobor.calib.support import Entry, Role
 from fobor.export.sources import Sources
 from fobor.head.forward import Head
-from fobor.head.scores import SCORES
 from fobor.head.spec import UNKNOWN
 from fobor.network.encoder import Encoder
 from fobor.runtime.engines.base import CPU_BATCH, Outputs
 from fobor.runtime.feature_store import FeatureStore
 from fobor.system.streams import batched
+from fobor.system.wording import counted
 from fobor.teaching.augment import SMALL_CLASS, with_views
 
 KNOWN_PHOTOS, KNOWN_CLASSES, STAND_INS = 21, 3, 12
@@ -50,7 +50,7 @@ class Parity:
 
     def __str__(self) -> str:
         return (
-            f"on {self.photos} known and altered photos, {self.changed} verdicts flip: "
+            f"a trial on {self.photos} known and altered photos changes {counted(self.changed, 'verdict')}, "
             f"{self.worse} for the worse and {self.better} for the better"
         )
 
@@ -66,13 +66,13 @@ class Trial:
     """A few known photos to fit on, and stand-ins for unknown ones, which `sources` has the pixels of."""
 
     sources: Sources
-    known: list[Row]
-    stand_ins: list[Row]
+    known: list[Entry]
+    stand_ins: list[Entry]
 
     @classmethod
     def of(cls, sources: Sources, head: Head) -> Trial:
         known, others = sources.known(KNOWN_PHOTOS), []
-        if SCORES[head.spec.score].weighted:  # its photos make it, so the classes that are left out are truly unknown
+        if head.learns:  # its photos make it, so the classes that are left out are truly unknown
             sizes = Counter(row.label for row in sources.rows if row.role == Role.TRAINING)
             labels = {label for label, _ in sorted(sizes.items(), key=lambda size: (-size[1], size[0]))[:KNOWN_CLASSES]}
             inside, outside = ([r for r in sources.rows if (r.label in labels) == kept] for kept in (True, False))
@@ -82,7 +82,7 @@ class Trial:
         for number, share in enumerate(np.linspace(*PASTED_SIDES, STAND_INS - len(others))):
             key = known[number % len(known)].key
             pasted[f"{key} pasted {share:.3f}"] = cut_and_paste(sources.pixels(key), share, key)
-        return cls(sources.including(pasted), known, others + [Row(key, key) for key in pasted])
+        return cls(sources.including(pasted), known, others + [Entry(key, key) for key in pasted])
 
     def compare(self, head: Head, shipped: FeatureStore, reference: FeatureStore) -> Parity:
         ours, theirs = (self._answers(head, store) for store in (shipped, reference))
@@ -98,19 +98,19 @@ class Trial:
     def _answers(self, head: Head, store: FeatureStore) -> dict[tuple[str, int], int]:
         """The label that each view of a photo gets, or UNKNOWN. The known ones are held out."""
         rows, labels = self.known, list(range(head.spec.classes))
-        weighted, sizes = SCORES[head.spec.score].weighted, Counter(row.label for row in self.known)
-        if weighted:
+        sizes = Counter(row.label for row in self.known)
+        if head.learns:
             rows = [row for row in with_views(rows) if not row.view or sizes[row.label] < SMALL_CLASS]
-        support, tried = (self.sources.support(head, store, None, part) for part in (rows, self.stand_ins))
-        if weighted:
+        support, tried = (self.sources.measured(head, store, None, part) for part in (rows, self.stand_ins))
+        if head.learns:
             labels = sorted(sizes)
             support, head = support.of_classes(labels), head.of_classes(labels)
-        classes = list(map(str, labels))
-        fitted = fit(support, head, classes, Goal(), keep_suspects=True)
+        classes = tuple(map(str, labels))
+        fitted = fit(support, head, classes, Goal(), keep_outliers=True)
+        held_out = fitted.support[fitted.known], fitted.scores[fitted.known]
         answers: dict[tuple[str, int], int] = {}
-        for part, scored in ((fitted.rows, fitted.known), (tried, scored_by(fitted.head, tried))):
-            named = np.array(labels)[scored.probabilities.argmax(1)]
-            given = np.where(fitted.calibration.passes(scored, classes), named, UNKNOWN)
+        for part, scores in (held_out, (tried, scores_of(fitted.head, tried))):
+            given = np.where(fitted.calibration.passes(scores, classes), np.array(labels)[scores.labels], UNKNOWN)
             answers |= zip(zip(part.keys.tolist(), part.views.tolist(), strict=True), given.tolist(), strict=True)
         return answers
 

@@ -16,6 +16,7 @@ from fobor.head.terms import TERMS
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import EncoderSpec
+from fobor.network.summaries import SUMMARIES
 from fobor.network.views import draw_views
 from fobor.runtime.engines.tensorrt import build as tensorrt
 from fobor.system.machine import gpus
@@ -68,10 +69,9 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
     if options.ash is not None and (final := tensors.get("projection", tensors.get("text"))) is not None:
         width = final.shape[1]
         spec = replace(spec, ash=max(1, width - round(width * options.ash / 100)))
-    outputs = (*manifest.encoder.outputs, *(["tokens"] if inspects else []))
+    outputs = (*shipped_outputs(manifest.encoder), *(["tokens"] if inspects else []))
     scores = _scores(options, tensors, outputs, spec.classes)
     heads = tuple(unfitted_head(score, spec, tensors, outputs) for score in scores)
-    weighted = SCORES[scores[0]].weighted
     _check_effects(options, heads[0], manifest.encoder.family, manifest.backbone)
 
     # The default score keeps the patches even where no term reads them, for `explain`.
@@ -85,7 +85,10 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
     )
     # Only a weighted score is refitted to merged features, and fp32 is the model that the others are compared with.
     may_merge = (
-        encoder.family in MERGING_FAMILIES and weighted and options.precision != EXACT and not options.all_patches
+        encoder.family in MERGING_FAMILIES
+        and heads[0].learns
+        and options.precision != EXACT
+        and not options.all_patches
     )
     return Plan(
         "gpu" if on_gpu else "cpu",
@@ -98,6 +101,13 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
         tensors.get("fold_text"),
         _flatters(tensors),
     )
+
+
+def shipped_outputs(encoder: EncoderSpec) -> tuple[str, ...]:
+    """What a bundle's encoder can give. A plain ViT's summaries of its patches serve better than its `layers`."""
+    if encoder.family not in MERGING_FAMILIES:
+        return encoder.outputs
+    return (*(name for name in encoder.outputs if name != "layers"), *SUMMARIES)
 
 
 def model_tensors(weights: dict[str, Tensor], texts: dict[str, Tensor]) -> Arrays:
@@ -153,7 +163,7 @@ def _scores(options: ExportOptions, tensors: Arrays, outputs: tuple[str, ...], c
 
 def _check_effects(options: ExportOptions, head: Head, family: str, backbone: str) -> None:
     """An option that would change nothing is an error."""
-    spec, weighted = head.spec, SCORES[head.spec.score].weighted
+    spec, weighted = head.spec, head.learns
     merges = family in MERGING_FAMILIES
     check(merges or not options.fast, f"--fast works on plain ViT backbones, not on {backbone}. Leave it out.")
     check(
@@ -161,7 +171,7 @@ def _check_effects(options: ExportOptions, head: Head, family: str, backbone: st
         f"--all-patches stops plain ViT backbones from merging patches, which {backbone} never does. Leave it out.",
     )
     check(
-        "projection" in head.tensors or "text" in head.tensors or not options.shapes,
+        head.model.has_logits or not options.shapes,
         f"--react, --bats and --ash act on what enters a final layer or meets text, and {backbone} is used with "
         "neither. Leave them out.",
     )

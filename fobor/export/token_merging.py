@@ -11,7 +11,7 @@ from torch import Tensor
 from fobor.export.plan import Plan
 from fobor.inputs.photos.preprocessing import inside_margin
 from fobor.network.backbones import MERGING_FAMILIES
-from fobor.network.encoder import Encoder
+from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.network.merging import SHARPNESS
 from fobor.network.transformer import unit
 from fobor.system.progress import log
@@ -48,10 +48,13 @@ def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
     if plan.merging == "none":
         return plan
     fast = plan.merging == "fast"
-    light = _merged(_smaller(plan), FAST_GROUP_SHARE) if fast else _merged(plan, 1)
+    light = _smaller(plan) if fast else plan
+    light = replace(light, encoder=merged(light.encoder, FAST_GROUP_SHARE if fast else 1))
     if (work := _tokens(light) / _tokens(plan)) == 1:
         return plan
-    photos = np.stack([augment(known[n % len(known)], "merging", n // len(known)) for n in range(MEASURED_PHOTOS)])
+    photos = np.stack(
+        [augment(known[n % len(known)], f"merging {n}", int(n >= len(known))) for n in range(MEASURED_PHOTOS)]
+    )
     whole = _pooled(plan, photos)
     # A shift common to all photos does no harm, since the head is fitted on the shifted features.
     change = float((_pooled(light, photos) - whole).var(0).sum() / whole.var(0).sum().clamp(min=1e-12))
@@ -63,20 +66,16 @@ def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
     return light
 
 
-def _merged(plan: Plan, kept: float) -> Plan:
-    options = plan.encoder.options
+def merged(encoder: EncoderSpec, kept: float = 1) -> EncoderSpec:
+    """With its family's schedule of merges, and the share `kept` of the groups that the schedule would leave."""
+    options = encoder.options
     patches = left = options["grid"] ** 2
     merges = {}
-    for twelfths, share in MERGING[plan.encoder.family].schedule.items():
+    for twelfths, share in MERGING[encoder.family].schedule.items():
         block, groups = options["depth"] * twelfths // 12, max(FEWEST_GROUPS, round(kept * share * patches))
         if groups < left and block < options["depth"] - 1:
             merges[block] = left = groups
-    return replace(
-        plan,
-        encoder=replace(
-            plan.encoder, options={**options, "merges": list(merges.items()), "merge_sharpness": SHARPNESS}
-        ),
-    )
+    return replace(encoder, options={**options, "merges": list(merges.items()), "merge_sharpness": SHARPNESS})
 
 
 def _smaller(plan: Plan) -> Plan:

@@ -10,7 +10,7 @@ from fobor.errors import choose
 from fobor.head.ops import NUMPY, Array, Ops
 from fobor.head.scores import SCORES, spaces_of
 from fobor.head.spaces import place, space_input
-from fobor.head.spec import Arrays, HeadSpec, TermInputs
+from fobor.head.spec import Arrays, HeadSpec, Term, TermInputs
 from fobor.head.tensors import Fusion, ModelTensors, Space
 from fobor.head.terms import TERMS, local
 
@@ -47,6 +47,11 @@ class Head:
     @property
     def text_rows(self) -> np.ndarray:
         return np.arange(self.spec.classes) if self.model.text_rows is None else self.model.text_rows
+
+    def has_text(self, term: Term) -> np.ndarray:
+        """A mask of the classes that have the text that a term asks. A taught class has at most a plain prompt."""
+        texts = self.model.frozen if "frozen" in term.needs else self.model.text
+        return (self.text_rows >= 0) & (self.text_rows < (0 if texts is None else len(texts)))
 
     def of_classes(self, labels: Sequence[int | None]) -> Head:
         """A head to be fitted for these of its classes. None stands for a new class, which has no text."""

@@ -25,7 +25,7 @@ class Score:
             name for name in self.terms if set(TERMS[name].needs) <= set(tensors) and reads([name]) <= set(outputs)
         )
         if self.weighted:
-            return usable if "layers" in outputs else ()
+            return usable if len(spaces_of(usable)) > 1 else ()  # a classifier gives only its pooled feature
         return usable if usable == self.terms and {"projection", "text"} & set(tensors) else ()
 
     @property
@@ -35,10 +35,7 @@ class Score:
 
 
 SCORES = {
-    "fused": Score(
-        ("name", "prompt", "patches", "global_match", "global_distance", "layers_match", "layers_distance", "local"),
-        True,
-    ),
+    "fused": Score(("name", "prompt", "patches", *(name for name, term in TERMS.items() if term.space)), weighted=True),
     "mcm": Score(("mcm",)),
     "gl-mcm": Score(("mcm", "best_patch")),
     "r-mcm": Score(("mcm", "best_patches")),

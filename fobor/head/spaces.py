@@ -4,16 +4,15 @@ from collections.abc import Mapping
 
 from fobor.head.ops import Array, Ops
 from fobor.head.tensors import Space
-from fobor.head.terms import local
+from fobor.head.terms import WHOLE_PHOTO_SPACES, local
 from fobor.head.whitening import whiten
 
-# Each space, with the encoder output that it is made from: the pooled feature; the mean patch token at two depths,
-# which holds texture; and each patch's own token at the first of those.
-SPACES = {"global": "pooled", "layers": "layers", local.SPACE: "tokens"}
+# Each space, with the encoder's output that it is made from.
+SPACES = {name: name for name in WHOLE_PHOTO_SPACES} | {"global": "pooled", local.SPACE: "tokens"}
 
 
 def space_input(ops: Ops, features: Mapping[str, Array], space: str) -> Array:
-    """The mean over views, at unit length for each depth: [B, d]. Patches are the plain view's: [B, P, W]."""
+    """The mean over views, with each of its parts at unit length: [B, d]. Patches are the plain view's: [B, P, W]."""
     x = features[SPACES[space]]
     return x[:, 0] if space == local.SPACE else ops.reshape(ops.unit(ops.mean(x, 1)), -1)
 

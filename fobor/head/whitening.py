@@ -6,11 +6,12 @@ The classes share one covariance, which is shrunk toward a sphere because there 
 import numpy as np
 
 from fobor.head.ops import Array
-from fobor.head.spec import Examples
+from fobor.head.spec import Examples, HeadSpec
 from fobor.head.tensors import Space
 
-# How far the covariance is drawn toward a sphere, and each channel's variance toward the mean one.
-SHRINKAGE = 0.85
+# How far the covariance is drawn toward a sphere. A bundle stores it, and is fitted again with its own.
+CONSTANTS = {"shrinkage": 0.6}
+# How far each channel's variance is drawn toward the mean one.
 CHANNEL_FLOOR = 0.3
 MAX_AXES = 256
 
@@ -23,7 +24,7 @@ def class_means(x: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = 
     return np.add.reduceat((x * shares[:, None])[order], np.cumsum(counts) - counts)
 
 
-def fit_whitening(known: Examples) -> Space:
+def fit_whitening(known: Examples, spec: HeadSpec) -> Space:
     x, labels, weights = known
     means = class_means(x, labels, weights)
     # A class of thousands counts for no more than a class of 64 in the shape of the spread.
@@ -37,7 +38,7 @@ def fit_whitening(known: Examples) -> Space:
     spreads, vectors = np.linalg.eigh(residuals @ residuals.T if wide else residuals.T @ residuals)
     spreads, vectors = spreads[-MAX_AXES:].clip(1e-8), vectors[:, -MAX_AXES:]
     axes = residuals.T @ vectors / np.sqrt(spreads) if wide else vectors
-    kept = (1 + (1 - SHRINKAGE) / SHRINKAGE * spreads * x.shape[1]) ** -0.5
+    kept = (1 + (1 / spec.constants["shrinkage"] - 1) * spreads * x.shape[1]) ** -0.5
     return Space(means.mean(0), gain, axes * np.sqrt(1 - kept))
 
 

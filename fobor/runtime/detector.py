@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fobor.bundle.bundle import BUNDLES, SERVED, UNFAMILIAR, Bundle
-from fobor.calib.light import light_of
 from fobor.errors import check
 from fobor.inputs.photos.decode import Source
+from fobor.inputs.photos.light import light_of
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.sources import as_many, captured, from_bgr, path_of
 from fobor.inputs.photos.worker import Failure
@@ -329,6 +329,11 @@ def _stamp(folder: Path) -> object:
     return {}
 
 
+def _after_fork() -> None:
+    for detector in _detectors:
+        detector._after_fork()
+
+
 _detectors: weakref.WeakSet[Detector] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [detector._after_fork() for detector in _detectors])
+    os.register_at_fork(after_in_child=_after_fork)

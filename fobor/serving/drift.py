@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fobor.bundle.bundle import Bundle
-from fobor.calib.light import light_of
+from fobor.inputs.photos.light import light_of
 from fobor.inputs.photos.worker import Failure, attempt
 from fobor.runtime.detector import ScoredBatch
 from fobor.serving.rows import Row, frame_of

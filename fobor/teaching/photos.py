@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +12,9 @@ from fobor.errors import check
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.jobs import keyed_pixels
 from fobor.inputs.photos.pool import DecodePool
-from fobor.inputs.photos.preprocessing import Preprocessing
+from fobor.inputs.photos.preprocessing import Preprocessing, inside_margin
 from fobor.inputs.photos.worker import Failure
 from fobor.system.progress import log, progress
-
-# The margin kept around a training photo, as a share of its side. TTA's turned views reach into it.
-MARGIN_SHARE = 1 / 14
 
 
 class Photo(NamedTuple):
@@ -29,14 +25,10 @@ class Photo(NamedTuple):
     pixels: np.ndarray
 
 
-def with_margin(preprocessing: Preprocessing) -> Preprocessing:
-    return replace(preprocessing, margin=round(MARGIN_SHARE * preprocessing.size))
-
-
 def read_photos(sources: Sequence[Source], preprocessing: Preprocessing, workers: int | None = None) -> Iterator[Photo]:
     """The readable ones, as `preprocessing` frames them. Each of the others gets a warning."""
-    wide = with_margin(preprocessing)
-    inner = slice(wide.margin - preprocessing.margin, wide.margin + wide.size + preprocessing.margin)
+    wide = preprocessing.with_margin()
+    inner = inside_margin(preprocessing.side, wide.margin - preprocessing.margin)
     with DecodePool(workers) as pool:
         loaded = pool.map(partial(keyed_pixels, wide), sources)
         for number, result in enumerate(progress(loaded, "Reading", "photos", len(sources))):

@@ -1,11 +1,12 @@
 """What a fitted detector does, in plain words."""
 
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
 from fobor.calib.calibration import Calibration
-from fobor.calib.fit import Fit
 from fobor.calib.threshold import count_interval, photos_needed
-from fobor.errors import check
-from fobor.head.scores import SCORES
-from fobor.system.progress import log
 
 SOURCES = {
     "val": "validation photos",
@@ -16,9 +17,12 @@ SOURCES = {
 }
 CAVEATS = {
     "training": "The prompts were tuned on those photos, which flatters them, so fewer new ones may pass.",
-    "views": "There are too few distinct photos to hold any out, so this threshold is a rough guess.",
+    "views": "There are too few distinct photos to hold any out, so this threshold is a rough guess. Near copies, "
+    "and the frames of one clip, count as one photo.",
 }
-MOST_NAMED = 5
+MOST_NAMED = 10
+# A class is named as mixed up with another that takes this share of its photos.
+MIXED_UP = 0.2
 
 
 def passing(passed: int, total: int, what: str) -> str:
@@ -27,7 +31,7 @@ def passing(passed: int, total: int, what: str) -> str:
     return f"{passed} of {total} {what} would pass ({passed / total:.0%}; 90% interval {low:.0%} to {high:.0%})"
 
 
-def some(names: list[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else "")
 
 
@@ -56,25 +60,12 @@ def describe(calibration: Calibration) -> list[str]:
     return [f"{known} {promised}", unknown, basis, *own]
 
 
-def review(fit: Fit, remedy: str, keep_suspects: bool = False) -> None:
-    """Warn of what the fit set aside, and refuse a detector that passes what no user means to pass."""
-    if fit.suspects:
-        log.warning(
-            "%s: %s. Check them%s.",
-            "These photos do not look like their class" + ("" if keep_suspects else ", and are set aside"),
-            some(fit.suspects),
-            "" if keep_suspects else ", and if they are right, export with --keep-suspects",
-        )
-    if fit.repeats:
-        log.warning(
-            "These are near copies of training photos, so they do not set the threshold: %s.", some(fit.repeats)
-        )
-    if fit.raised:
-        log.warning(
-            "The threshold is raised to turn blank frames and noise away, so fewer known photos pass than was asked."
-        )
-    if fit.passing:
-        fault = f"this detector would pass {some(fit.passing)}"
-        # The papers' scores are as published, whatever they pass.
-        check(not SCORES[fit.head.spec.score].weighted, f"{fault}, so it was not written. {remedy}")
-        log.warning("With the %s score, %s. The default score does not.", fit.head.spec.score, fault)
+def mix_ups(labels: np.ndarray, answers: np.ndarray, classes: Sequence[str]) -> list[str]:
+    """A line for each class whose held-out photos are often taken for one other class."""
+    sizes, wrong = np.bincount(labels), Counter(zip(labels[labels != answers], answers[labels != answers], strict=True))
+    return [
+        f'"{classes[label]}" is mixed up with "{classes[other]}": {count} of its {sizes[label]} photos are taken for '
+        "that when scored as if new. Add photos that show the difference."
+        for (label, other), count in wrong.most_common()
+        if count >= max(2, MIXED_UP * sizes[label])
+    ][:MOST_NAMED]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fobor.calib.support import Role, Row
+from fobor.calib.support import Entry, Role
 from fobor.runtime.self_test import self_test_pixels
 
 
-def synthetic_pictures(side: int) -> dict[Row, np.ndarray]:
+def synthetic_pictures(side: int) -> dict[Entry, np.ndarray]:
     """A head learns from some as unknowns. The others are kept from it, so that trying them is a fair test."""
     random, shape = np.random.default_rng(0), (side, side, 3)
     y, x = np.mgrid[0 : 1 : side * 1j, 0 : 1 : side * 1j][..., None]
@@ -31,7 +31,7 @@ def synthetic_pictures(side: int) -> dict[Row, np.ndarray]:
         "a pattern of stripes": stripes,
     }
     return {
-        Row(name, name, role=role): np.broadcast_to(values, shape).clip(0, 255).astype(np.uint8)
+        Entry(name, name, role=role): np.broadcast_to(values, shape).clip(0, 255).astype(np.uint8)
         for role, pictures in ((Role.SYNTHETIC, learned), (Role.SYNTHETIC_TEST, tried))
         for name, values in pictures.items()
     }

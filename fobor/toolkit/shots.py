@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fobor.calib.copies import find_copies
 from fobor.calib.folds import assign_folds
+from fobor.calib.observations import group_copies
 from fobor.errors import FoborError
 from fobor.head.ops import NUMPY
 from fobor.head.spaces import space_input
@@ -112,5 +112,5 @@ def with_folds(shots: list[Shot], layers: np.ndarray, count: int) -> list[Shot]:
     if not count:
         return shots
     labels = np.array([shot.label for shot in shots])
-    folds = assign_folds(labels, find_copies(space_input(NUMPY, {"layers": layers}, "layers"), labels), count)
+    folds = assign_folds(labels, group_copies(space_input(NUMPY, {"layers": layers}, "layers"), labels), count)
     return [replace(shot, fold=fold) for shot, fold in zip(shots, folds.tolist(), strict=True)]

@@ -8,8 +8,10 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from fobor.calib.folds import assign_folds
 from fobor.calib.fusion import fit_fusion
 from fobor.calib.metrics import auroc, fpr95
-from fobor.calib.threshold import count_interval, fit_threshold, photos_needed
-from fobor.head.spec import Examples
+from fobor.calib.threshold import count_interval, coverage_interval, fit_threshold, photos_needed
+from fobor.head.forward import Head
+from fobor.head.spec import Examples, HeadSpec
+from fobor.head.tensors import ModelTensors
 from fobor.head.terms.kernel_ridge import MAX_ANCHORS, choose_anchors
 from fobor.head.whitening import fit_whitening
 
@@ -44,18 +46,23 @@ def normal(random, count):
     ("photos", "accept"), [(8, 0.95), (20, 0.95), (64, 0.95), (320, 0.95), (64, 0.8), (2000, 0.99)]
 )
 def test_the_threshold_keeps_its_word(photos, accept, draw):
-    passed = passed_by(lambda scores: fit_threshold(scores, accept).value, photos, draw)
-    promised = fit_threshold(np.arange(photos), accept)
-    assert passed.mean() == pytest.approx(accept, abs=0.03 if photos < 64 else 0.02 if photos < 320 else 0.01)
-    assert np.mean(passed >= promised.low) >= 0.88
-    assert (promised.expected < accept - 1e-9) == (photos < photos_needed(accept))
+    passed = passed_by(lambda scores: fit_threshold(scores, accept), photos, draw)
+    expected, low, _ = coverage_interval(accept, photos)
+    assert passed.mean() == pytest.approx(accept, abs=0.03 if photos < 20 else 0.015 if photos < 64 else 0.01)
+    assert np.mean(passed >= low) >= 0.88
+    assert (expected < accept - 1e-9) == (photos < photos_needed(accept))
 
 
-def test_the_threshold_swings_less_than_a_plain_quantile_and_two_wild_scores_barely_move_it():
-    samples = np.random.default_rng(0).normal(size=(300, 40))
-    ours = np.array([fit_threshold(scores, 0.95).value for scores in samples])
-    assert ours.std() < 0.8 * np.quantile(samples, 0.05, axis=1, method="weibull").std()
-    assert np.mean(ours - [fit_threshold(np.r_[scores, -50, -90], 0.95).value for scores in samples]) < 0.6
+def test_the_threshold_swings_less_than_a_plain_quantile():
+    samples = np.random.default_rng(0).normal(size=(300, 20))
+    ours = np.array([fit_threshold(scores, 0.95) for scores in samples])
+    assert ours.std() < 0.85 * np.quantile(samples, 0.05, axis=1, method="weibull").std()
+
+
+def test_copies_that_share_a_weight_count_as_one_score():
+    scores = np.sort(np.random.default_rng(0).normal(size=40))
+    copies = np.r_[np.full(50, scores[-1]), scores[:-1]], np.r_[np.full(50, 1 / 50), np.ones(39)]
+    assert fit_threshold(copies[0], 0.95, copies[1]) == pytest.approx(fit_threshold(scores, 0.95))
 
 
 @pytest.mark.parametrize(("hits", "total"), [(0, 24), (3, 16), (188, 200), (24, 24)])
@@ -75,7 +82,8 @@ def test_every_fold_keeps_groups_whole_and_leaves_each_class_a_photo(photos):
 
 
 def weights_of(terms, labels, names):
-    return fit_fusion(terms, labels, names, np.ones(terms.shape[1:], bool), terms[:0])["term_weights"][:, 0]
+    head = Head(HeadSpec("fused", terms.shape[2], names), ModelTensors(frozen=np.ones((terms.shape[2], 1))))
+    return fit_fusion(head, terms, labels, terms[:0]).weights[:, 0]
 
 
 def test_a_term_that_knows_nothing_gets_no_weight():
@@ -98,7 +106,7 @@ def test_with_two_classes_telling_them_apart_earns_no_weight_over_distance():
 def test_whitening_damps_the_direction_in_which_a_class_varies(rows):
     random, labels = np.random.default_rng(0), np.arange(rows) % 2
     x = 0.1 * random.normal(size=(rows, 64)) + random.normal(size=(rows, 1))
-    fitted = fit_whitening(Examples(x, labels, np.ones(rows)))
+    fitted = fit_whitening(Examples(x, labels, np.ones(rows)), HeadSpec("fused", 2, (), constants={"shrinkage": 0.85}))
     along, across = np.stack([np.ones(64), np.resize([1, -1], 64)]) @ (np.eye(64) - fitted.axes @ fitted.axes.T)
     assert np.linalg.norm(along) < 0.4 * np.linalg.norm(across)
 

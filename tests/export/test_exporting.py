@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import tempfile
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,7 +14,8 @@ from safetensors.torch import save_file
 import fobor
 from fobor import Detector, FoborError
 from fobor.bundle.bundle import Bundle
-from fobor.export import exporting, quantise
+from fobor.calib import fit
+from fobor.export import quantise
 from fobor.export.plan import model_tensors, unfitted_head
 from fobor.head.spec import HeadSpec
 from fobor.toolkit.model import Model
@@ -48,8 +48,8 @@ def test_the_default_is_int8_and_names_known_photos(make, caplog):
     assert detector.describe()["precision"] == "int8"
     assert [result.label for result in detector.predict(KNOWN[::4])] == ["bolts", "nuts", "washers"]
     assert np.median(scores(detector, OTHER)) < detector.threshold < np.median(scores(detector, KNOWN))
-    assert re.search(r"\d+ of 2[34] known photos would pass. .* 9[56](\.\d)?% of new .*\(90% interval", caplog.text)
-    assert "verdicts flip" in caplog.text
+    assert re.search(r"\d+ of 24 known photos would pass. Expect 95.0% of new .*\(90% interval", caplog.text)
+    assert "for the worse and" in caplog.text
 
 
 def test_a_bundle_is_standard_onnx_with_no_path_and_no_photo_and_can_be_moved(bundle, detector, tmp_path):
@@ -133,10 +133,13 @@ def test_validation_photos_set_the_threshold_and_unknown_ones_are_reported(make,
         detector.bundle.manifest.calibration,
         fobor.evaluate(detector, task / "known", task / "other"),
     )
-    served = np.array([result.score for result in evaluation.known])
+    # The tiny encoder takes a few photos for near copies of training ones, and export names those.
+    served = [
+        result.score for result in evaluation.known if os.path.relpath(result.path, task / "known") not in caplog.text
+    ]
     assert calibration.source == "val"
-    # The support set keeps features in half precision, and the scores have a spread of about 1.
-    assert all(np.abs(served - score).min() < 0.02 for score in calibration.scores)
+    # The support set keeps features in half precision, which is good to 1 part in 2,000, and whitening magnifies that.
+    np.testing.assert_allclose(np.sort(calibration.scores), np.sort(served), atol=0.005)
     assert len(calibration.class_thresholds) == 3
     assert f"{calibration.unknown_passed} of 18 unknown photos would pass" in caplog.text
 
@@ -163,10 +166,9 @@ def test_it_works_where_temporary_files_have_names_as_on_windows(model, task, tm
     assert sorted(os.listdir(bundle.folder)) == sorted([*bundle.files, "bundle.json"])
 
 
-def test_a_detector_that_passes_a_blank_frame_is_not_written(model, tmp_path, monkeypatch):
-    fit = exporting.fit
-    monkeypatch.setattr(exporting, "fit", lambda *a, **k: replace(fit(*a, **k), passing=["a black frame"]))
-    with pytest.raises(FoborError, match="would pass a black frame, so it was not written"):
+def test_a_detector_that_can_not_tell_blank_frames_from_photos_is_not_written(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "SYNTHETIC_MARGIN", 100)
+    with pytest.raises(FoborError, match="score as high as known photos do, so the bundle was not written"):
         fobor.export_bundle(model, tmp_path / "bundle", precision="fp32", target="cpu")
     assert not os.listdir(tmp_path)
 

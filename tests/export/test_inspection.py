@@ -88,7 +88,8 @@ def test_it_builds_for_tensorrt(parts, tmp_path):
     from fobor.runtime.engines.tensorrt import build
 
     head = Graph.of(Bundle.open(parts), ("score", "unfamiliar")).parts[1]
-    shapes = {"pooled": (1, 32), "patches": (1, 100, 32), "layers": (1, 2, 32), "tokens": (1, 100, 32)}
+    shapes = {"pooled": (1, 32), "patches": (1, 100, 32), "tokens": (1, 100, 32), "layout": (1, 2, 32)}
+    shapes |= dict.fromkeys(("texture", "middle", "middle_texture"), (1, 32))
     build.build(pytest.importorskip("tensorrt_rtx"), head, tmp_path / "engine", None, "8.9", 8, shapes)
     assert (tmp_path / "engine").stat().st_size > 10_000
 

@@ -10,6 +10,7 @@ from fobor.calib.shaping import clip_levels
 from fobor.head.forward import Head
 from fobor.head.scores import SCORES, constants_of
 from fobor.head.spec import HeadSpec
+from fobor.head.terms import TERMS
 from fobor.head.tracing import trace
 from fobor.network.head import HeadModule
 from fobor.runtime.engines.onnxruntime import import_onnxruntime
@@ -48,7 +49,7 @@ def in_onnx(spec, tensors, features):
 @pytest.fixture(params=[in_torch, in_numpy, in_onnx])
 def score(request):
     def run(name, tensors=(), constants=(), **spec):
-        terms = tuple(term for term in SCORES[name].terms if term != "local")  # it has its own test
+        terms = tuple(term for term in SCORES[name].terms if TERMS[term].space in (None, "global", "layers"))
         return request.param(
             HeadSpec(name, 3, terms, constants=constants_of(terms) | dict(constants), **spec),
             {"projection": PROJECTION, "bias": torch.zeros(8)}

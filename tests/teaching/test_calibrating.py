@@ -1,5 +1,6 @@
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -24,9 +25,10 @@ def test_it_resets_only_the_threshold_shows_both_sides_and_can_be_undone(own_bun
     assert after.graph_id == before.graph_id
     assert evaluation.accepted == pytest.approx(70, abs=8)
     calibration = after.manifest.calibration
-    left_out = 30 - calibration.photos  # the tiny encoder takes a few for near copies of training photos
-    assert left_out <= 4
-    assert 0 <= evaluation.as_dict()["known_passed"] - calibration.known_passed <= left_out
+    # The tiny encoder takes a few photos for near copies of training ones, and calibrate names those.
+    counted = [result for result in evaluation.known if "/".join(Path(result.path).parts[-2:]) not in said]
+    assert calibration.photos == len(counted)
+    assert calibration.known_passed == sum(result.verdict == "known" for result in counted)
     assert f"{calibration.known_passed} of {calibration.photos} known photos would pass" in said
     assert f"{evaluation.average.passed} of 18 unknown photos would pass" in said
     assert f"The old threshold, {before.manifest.calibration.threshold:.6g}, passed" in said

@@ -14,7 +14,7 @@ from fobor.bundle.bundle import Bundle
 from fobor.calib import support as supports
 from fobor.calib.support import Role
 from fobor.runtime.engines.base import Graph
-from fobor.teaching.encoding import BundleEncoder
+from fobor.teaching import encoding
 from tests.helpers import CLASSES, FOBOR, ROOT, photo, read_csv, write_photos
 
 NEW = [photo(40, number) for number in range(100, 110)]
@@ -82,7 +82,7 @@ def test_a_photo_counts_once_moves_with_its_label_and_is_encoded_once(own_bundle
     assert sizes(own_bundle) == [0, 8, 10, 8]
     taught = Bundle.open(own_bundle)
     with monkeypatch.context() as patch:
-        patch.setattr(BundleEncoder, "_features", None)
+        patch.setattr(encoding, "support_of", None)
         assert fobor.teach(own_bundle, task / "train").repeated == 24
     assert Bundle.open(own_bundle) == taught
     lesson = fobor.teach(own_bundle, {"washers": photo(2, 51)}, unknown=task / "train" / "bolts" / "000.png")
@@ -158,7 +158,8 @@ def test_two_teaches_at_once_both_count_and_a_kill_loses_nothing(own_bundle, gea
             assert "gears" not in answers(own_bundle, NEW[:1])
             fobor.undo(own_bundle)
         fobor.calibrate(own_bundle, accept=0.95)  # which also clears away what the kill left
-        assert answers(own_bundle, NEW).count("gears") >= 8
+        # Ten photos are too few to measure a rate of about 90% by.
+        assert answers(own_bundle, [photo(40, number) for number in range(100, 150)]).count("gears") >= 40
 
 
 def test_the_support_set_stays_bounded_and_keeps_corrections(own_bundle, monkeypatch):
@@ -167,7 +168,8 @@ def test_the_support_set_stays_bounded_and_keeps_corrections(own_bundle, monkeyp
     lesson = fobor.teach(own_bundle, {"bolts": [photo(0, number) for number in range(300, 340)]})
     support = Bundle.open(own_bundle).support()
     assert (sizes(own_bundle), lesson.dropped) == ([0, 12, 8, 8], 37)
-    assert lesson.corrected > 1 or 1 in support.lessons
+    assert support.corrections[support.lessons == 1].all()
+    assert support.photos(Role.TRAINING)[support.lessons == 1].sum() == 1
 
 
 def test_export_keeps_what_was_taught_or_refuses(own_bundle, model, gears):

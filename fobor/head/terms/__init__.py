@@ -3,14 +3,18 @@
 from fobor.head.spec import Term
 from fobor.head.terms import gl_mcm, kernel_ridge, local, logits, mahalanobis, mcm, neglabel, patches, r_mcm, text
 
+# The spaces that whole photos are compared in. `network.backbones.base.Backbone` describes their features.
+WHOLE_PHOTO_SPACES = ("global", "layers", "texture", "middle", "middle_texture", "layout")
+
 TERMS: dict[str, Term] = {
     "name": text.NAME,
     "prompt": text.PROMPT,
     "patches": patches.TERM,
-    "global_match": kernel_ridge.term("global"),
-    "global_distance": mahalanobis.term("global"),
-    "layers_match": kernel_ridge.term("layers"),
-    "layers_distance": mahalanobis.term("layers"),
+    **{
+        f"{space}_{name}": kind.term(space)
+        for space in WHOLE_PHOTO_SPACES
+        for name, kind in (("match", kernel_ridge), ("distance", mahalanobis))
+    },
     "local": local.TERM,
     "mcm": mcm.TERM,
     "best_patch": gl_mcm.TERM,

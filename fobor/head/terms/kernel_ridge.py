@@ -50,5 +50,5 @@ def _fit(examples: Examples, spec: HeadSpec) -> Arrays:
 
 def term(space: str) -> Term:
     return Term(
-        partial(_votes, space), space, _fit, constants={"kernel_sharpness": 3.0}, discriminates=True, tempered=False
+        partial(_votes, space), space, _fit, constants={"kernel_sharpness": 2.0}, discriminates=True, tempered=False
     )

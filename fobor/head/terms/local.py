@@ -56,5 +56,5 @@ def _coreset(photos: np.ndarray, count: int) -> np.ndarray:
 
 
 TERM = Term(
-    _familiarity, SPACE, _fit, constants={"worst_share": 0.01, "least_distance": 1e-4}, prior=3.0, tempered=False
+    _familiarity, SPACE, _fit, constants={"worst_share": 0.01, "least_distance": 1e-4}, prior=8.0, tempered=False
 )

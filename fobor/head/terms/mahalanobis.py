@@ -7,7 +7,7 @@ from functools import partial
 
 from fobor.head.ops import Array
 from fobor.head.spec import Arrays, Examples, HeadSpec, Term, TermInputs
-from fobor.head.whitening import class_means
+from fobor.head.whitening import CONSTANTS, class_means
 
 
 def _closeness(space: str, inputs: TermInputs) -> Array:
@@ -21,4 +21,4 @@ def _fit(examples: Examples, _spec: HeadSpec) -> Arrays:
 
 
 def term(space: str) -> Term:
-    return Term(partial(_closeness, space), space, _fit, constants={"least_distance": 1e-4}, tempered=False)
+    return Term(partial(_closeness, space), space, _fit, constants={"least_distance": 1e-4} | CONSTANTS, tempered=False)

@@ -48,8 +48,13 @@ def test_it_equals_pytorch_at_any_batch_size(seeded_bundle, choice, precision, e
     expected = CpuRunner(graph).run(photos, 32)
     engine = open_engines(graph, options=EngineOptions(32), **choice)[0]
     assert (engine.name, engine.device[:3]) == (choice["engine"], choice["device"][:3])
+    # In fp16 a rounding difference can change which patches are merged, which moves a score as int8's steps do.
+    share = TOLERANCES["int8"] if (precision, extra) == ("fp16", "fast") else None
     for size in (1, 3, 32, 1):
-        assert_agree(bundle, engine.run(photos[-size:]), {"score": expected["score"][-size:]})
+        assert_agree(bundle, got := engine.run(photos[-size:]), {"score": expected["score"][-size:]}, share)
+        if size == 32:
+            usual = np.median(np.abs(got["score"] - expected["score"]))
+            assert usual < TOLERANCES[precision] * np.std(bundle.manifest.calibration.scores) / 3
 
 
 def test_workers_do_not_mix_their_batches(seeded_bundle, choice):

@@ -1,0 +1,62 @@
+"""Which photos count as one observation: near copies of a picture, or the frames of one clip.
+
+No fixed likeness marks a copy, because different parts under one camera are more alike than a photo is to its own
+mirror image. So each class is judged by its own spacing, which is how far its photos usually lie from their neighbours.
+"""
+
+import math
+
+import numpy as np
+
+# Two photos are copies where they are closer than this share of their class's spacing. Separate photos seldom are, and
+# nor are those of a class's second look, which lie as far from one another as the rest do.
+COPY_DISTANCE = 0.6
+# The spacing is measured to the neighbour that is this share of the way down the list. A tight cluster that holds more
+# of a class than that is a camera or a variant, and one that holds less is a burst.
+NEIGHBOUR_SHARE = 0.25
+# The statistical tests of the fit find a clip or an outlier in about this share of the folders that have none.
+SIGNIFICANCE = 0.01
+
+
+def group_copies(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each photo, the row of the first photo of its observation. Give each class's rows in their files' order."""
+    from scipy.sparse.csgraph import connected_components
+
+    groups = np.arange(len(features))
+    for label in np.unique(labels):
+        if len(members := np.flatnonzero(labels == label)) > 1:
+            distances = pairwise_distances(features[members])
+            parts = connected_components(_copies(distances) | _consecutive_frames(distances), directed=False)[1]
+            groups[members] = members[np.unique(parts, return_index=True)[1][parts]]
+    return groups
+
+
+def pairwise_distances(x: np.ndarray, y: np.ndarray | None = None) -> np.ndarray:
+    """From each row of `x` to each row of `y`, which is `x` unless given."""
+    centre = x.mean(0)  # which keeps float32 precise for rows that are nearly the same
+    x, y = x - centre, (x if y is None else y) - centre
+    return np.sqrt(((x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T).clip(0))
+
+
+def _copies(distances: np.ndarray) -> np.ndarray:
+    """Links the photos of each average-linkage cluster (Sokal and Michener, 1958) that is tight enough."""
+    from scipy.cluster.hierarchy import fcluster, linkage
+
+    neighbour = math.ceil(NEIGHBOUR_SHARE * len(distances))
+    spacing = np.median(np.partition(distances, neighbour)[:, neighbour])
+    tree = linkage(distances[np.triu_indices(len(distances), 1)], "average")
+    clusters = fcluster(tree, COPY_DISTANCE * spacing, "distance")
+    return clusters[:, None] == clusters
+
+
+def _consecutive_frames(distances: np.ndarray) -> np.ndarray:
+    """Links each photo to the next, if the photos are frames of a clip and the scene does not change between the two.
+
+    A frame lies between the one before it and the one after. Of three separate photos, any is as likely to.
+    """
+    from scipy.special import bdtrc
+
+    steps, strides = np.diag(distances, 1), np.diag(distances, 2)
+    between = int((strides > np.maximum(steps[:-1], steps[1:])).sum())
+    is_clip = 2 * between > len(strides) and bdtrc(between - 1, len(strides), 1 / 3) < SIGNIFICANCE
+    return np.diag(is_clip & (steps < np.median(distances)), 1)
