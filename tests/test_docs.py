@@ -57,6 +57,28 @@ def test_the_tutorial_and_every_python_example_run(tiny_clip, cli, tmp_path, mon
             assert re.search("brick|grass|gravel", capsys.readouterr().out), page
 
 
+@pytest.mark.parametrize(
+    ("training", "options"),
+    [
+        ({"frame": "whole"}, {"per_class": True, "accept": 0.8}),
+        ({"frame": "crop", "region": (0.1, 0, 0.95, 0.8)}, {"tta": True}),
+    ],
+)
+def test_the_bundle_formats_program_gives_fobors_verdicts(training, options, tiny_clip, task, tmp_path):
+    (program,) = blocks(ROOT / "docs" / "bundle-format.md", "python")
+    model = fobor.train(task / "train", tmp_path / "model", backbone=tiny_clip, method="zero-shot", **training).folder
+    bundle = fobor.export_bundle(model, tmp_path / "bundle", precision="fp32", target="cpu", **options).folder
+    photos = sorted([*(task / "known").rglob("*0.png"), *(task / "other").rglob("*0.png")])
+    with fobor.Detector.load(bundle, device="cpu") as detector:
+        for path, result in zip(photos, detector.predict(photos), strict=True):
+            found = {}
+            exec(
+                program.replace("shop.bundle", str(bundle)).replace("photos/known/brick/brick-04.png", str(path)), found
+            )
+            assert (found["label"], found["is_known"]) == (result.label, result.verdict == "known")
+            assert found["score"][0] == pytest.approx(result.score, abs=0.01)
+
+
 def test_the_systemd_unit_starts_a_server_that_answers_the_curl_calls(tmp_path):
     page, unit = ROOT / "docs" / "http.md", configparser.ConfigParser()
     unit.read_string(*blocks(page, "ini"))
