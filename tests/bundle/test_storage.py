@@ -68,17 +68,19 @@ def test_taking_the_lock_again_spares_the_change_that_is_being_written(tmp_path)
 
 def test_a_lock_on_a_file_that_its_last_holder_has_removed_does_not_count(tmp_path, monkeypatch):
     """Otherwise the next command would make a new file and lock that, and both would go ahead."""
-    acquire, file = locking.FileLock.acquire, tmp_path / ".bundle.lock"
+    fcntl = pytest.importorskip("fcntl")
+    flock, file = fcntl.flock, tmp_path / ".bundle.lock"
 
-    def acquire_as_it_is_removed(lock, *arguments):
+    def lock_as_it_is_removed(*arguments):
         monkeypatch.undo()
-        acquire(lock, *arguments)
         file.unlink()
         file.touch()
+        flock(*arguments)
 
-    monkeypatch.setattr(locking.FileLock, "acquire", acquire_as_it_is_removed)
+    monkeypatch.setattr(fcntl, "flock", lock_as_it_is_removed)
     with STORE.locked(tmp_path / "bundle"), pytest.raises(locking.Timeout):
         locking.FileLock(file).acquire(0)
+    assert fcntl.flock is flock
 
 
 def test_another_process_says_that_it_waits(tmp_path):
