@@ -5,6 +5,7 @@ It needs `pip install anomalib`. Each task also gets marks of 1% of the area pas
 
 import random
 import time
+from itertools import batched
 from pathlib import Path
 
 import click
@@ -19,7 +20,7 @@ import fobor
 from bench.verdicts import print_row
 from fobor.calib.metrics import auroc
 from fobor.inputs.photos.walk import Walk
-from fobor.system.streams import batched, threaded_map
+from fobor.system.streams import threaded_map
 
 TASKS = ("defect-bottle", "defect-solar_mono", "defect-magnetic_tile")
 MARK_SIDE = 0.1
@@ -37,7 +38,9 @@ def patchcore(training: list[str], photos: list[str], backbone: str) -> tuple[np
         model.subsample_embedding(0.1)
         model.eval()
         started = time.perf_counter()
-        scores = torch.cat([model(batch).pred_score for batch in threaded_map(load, batched(photos, 8), 2, 2)])
+        scores = torch.cat(
+            [model(batch).pred_score for batch in threaded_map(load, batched(photos, 8, strict=False), 2, 2)]
+        )
     return -scores.flatten().numpy(), len(photos) / (time.perf_counter() - started)
 
 

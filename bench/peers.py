@@ -6,6 +6,7 @@ As a script, `python -m bench.peers bf16|fp32 PHOTO` is what a user of open_clip
 import os
 import sys
 from collections.abc import Iterator
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from PIL import Image
 
 from bench.timing import Loop
-from fobor.system.streams import batched, threaded_map
+from fobor.system.streams import threaded_map
 
 BATCH = 8
 PRECISIONS = ("bf16", "fp32")
@@ -36,7 +37,7 @@ class Peers:
         def load(some: list[str]) -> torch.Tensor:
             return torch.stack([self.preprocess(Image.open(path)) for path in some])
 
-        return threaded_map(load, batched(paths, BATCH), 2, 2)
+        return threaded_map(load, batched(paths, BATCH, strict=False), 2, 2)
 
     def open_clip(self, precision: str) -> Loop:
         @torch.inference_mode()

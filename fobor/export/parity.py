@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import batched
 
 import numpy as np
 import torch
@@ -22,7 +23,6 @@ from fobor.head.spec import UNKNOWN
 from fobor.network.encoder import Encoder
 from fobor.runtime.engines.base import CPU_BATCH, Outputs
 from fobor.runtime.feature_store import FeatureStore
-from fobor.system.streams import batched
 from fobor.system.wording import counted
 from fobor.teaching.augment import SMALL_CLASS, with_views
 
@@ -57,7 +57,7 @@ class Parity:
 
 @torch.no_grad()
 def run_encoder(encoder: Encoder, photos: Iterable[np.ndarray]) -> Iterator[Outputs]:
-    for batch in batched(photos, CPU_BATCH):
+    for batch in batched(photos, CPU_BATCH, strict=False):
         yield {name: x.numpy() for name, x in encoder(torch.from_numpy(np.stack(batch))).items()}
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -31,7 +32,7 @@ from fobor.runtime.results import DecisionRule, Result
 from fobor.system.files import PathLike
 from fobor.system.machine import cause_of
 from fobor.system.progress import log
-from fobor.system.streams import as_they_come, batched, in_order
+from fobor.system.streams import as_they_come, in_order
 
 # After a changed bundle has failed to load, it is tried again as soon as one of its files changes, or after a pause.
 # The pause doubles, since each try copies the bundle.
@@ -74,7 +75,7 @@ class LoadedBundle(NamedTuple):
     rule: DecisionRule
     batcher: Batcher
 
-    def submit(self, photos: list[tuple[str | None, Any]]) -> Future[ScoredBatch]:
+    def submit(self, photos: Sequence[tuple[str | None, Any]]) -> Future[ScoredBatch]:
         paths, sources = map(list, zip(*photos, strict=True))
         return self.batcher.submit(sources, partial(ScoredBatch, paths, bundle=self.bundle, rule=self.rule))
 
@@ -278,15 +279,15 @@ class Detector:
         many, loaded = as_many(photos), self._running()
         size = loaded.batcher.engines.batch_size
         taken = self._taken(many, settled or isinstance(many, list | tuple), bgr)
-        return in_order(loaded.submit, batched(taken, size), loaded.batcher.window // size)
+        return in_order(loaded.submit, batched(taken, size, strict=False), loaded.batcher.window // size)
 
     def submit(self, photos: Sequence[Source]) -> list[Future[ScoredBatch]]:
         """Start on some photos, which must not change meanwhile. Calls that overlap share batches.
 
         One bundle scores them all, a batch for each future.
         """
-        loaded = self._running()
-        return list(map(loaded.submit, batched(self._taken(photos, True, None), loaded.batcher.engines.batch_size)))
+        loaded, taken = self._running(), self._taken(photos, True, None)
+        return list(map(loaded.submit, batched(taken, loaded.batcher.engines.batch_size, strict=False)))
 
     def _taken(self, photos: Iterable[Source], settled: bool, bgr: bool | None) -> Iterator[tuple[str | None, Any]]:
         """Each photo's path, if it has one, and its source."""

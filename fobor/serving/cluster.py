@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ from fobor.runtime.results import DecisionRule
 from fobor.serving.captures import Capture
 from fobor.serving.scoring import Batch, score
 from fobor.system.files import PathLike
-from fobor.system.streams import batched
 
 PHOTOS_A_TASK = {"cpu": 32, "cuda": 4096}
 # Tasks handed to Ray at once, which bounds the driver's memory.
@@ -76,8 +76,9 @@ class Cluster:
     def score(self, captures: Iterable[Capture]) -> Iterator[Batch]:
         import ray
 
-        tasks = (pickle.dumps((os.getcwd(), part)) for part in batched(captures, PHOTOS_A_TASK[self._device]))
-        for share in batched(tasks, TASKS_A_DATASET):
+        parts = batched(captures, PHOTOS_A_TASK[self._device], strict=False)
+        tasks = (pickle.dumps((os.getcwd(), part)) for part in parts)
+        for share in batched(tasks, TASKS_A_DATASET, strict=False):
             actors = min(self._actors, len(share))
             dataset = ray.data.from_items(share, override_num_blocks=len(share)).map_batches(
                 _Actor,

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 
 from fobor.errors import require
 from fobor.serving.formats import NEEDED, Record, foreign
 from fobor.serving.rows import Row, is_number, own_columns
 from fobor.system.files import replacing
-from fobor.system.streams import batched
 
 ROWS_A_GROUP = 16_384
 # Parquet's strings are UTF-8, so this column holds the exact bytes of a path that is not.
@@ -36,7 +36,7 @@ def extend(path: Path, names: Sequence[str], rows: Iterable[Row]) -> None:
     with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
         for batch in ds.dataset(path, schema).to_batches(use_threads=False) if path.exists() else ():
             writer.write_batch(batch)
-        for group in batched(map(_storable, rows), ROWS_A_GROUP):
+        for group in batched(map(_storable, rows), ROWS_A_GROUP, strict=False):
             writer.write_table(pa.Table.from_pylist(group, schema))
 
 

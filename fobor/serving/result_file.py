@@ -9,7 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count, islice
+from itertools import batched, count, islice
 from pathlib import Path
 from typing import IO, cast
 
@@ -22,7 +22,6 @@ from fobor.serving.scoring import Batch
 from fobor.serving.stamps import checksum, is_corrected, sealed, stamp_of
 from fobor.system.locking import exclusive
 from fobor.system.progress import log
-from fobor.system.streams import batched
 
 STANDARD_OUTPUT = Path("-")
 SYNC_SECONDS = 5
@@ -196,7 +195,7 @@ class ResultFile:
 
     def _restore(self, rows: Iterable[Row], present: Counter[int]) -> int:
         restored = 0
-        for lost in batched((row for row in rows if not _take(present, row)), 1000):
+        for lost in batched((row for row in rows if not _take(present, row)), 1000, strict=False):
             self._write(self._format.encode(lost))
             restored += len(lost)
         return restored

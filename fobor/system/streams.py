@@ -1,16 +1,11 @@
 """Lazy, order-keeping steps that a pipeline is made of."""
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
-
-
-def batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
-    return map(list, itertools.batched(items, size, strict=False))
 
 
 def in_order[T, U](submit: Callable[[T], Future[U]], items: Iterable[T], ahead: int) -> Iterator[U]:
@@ -59,9 +54,6 @@ def as_they_come[T, U](submit: Callable[[T], Future[U]], items: Iterable[T], ahe
 
 
 def threaded_map[T, U](work: Callable[[T], U], items: Iterable[T], threads: int, ahead: int) -> Iterator[U]:
-    """`map` on threads of its own."""
-    executor = ThreadPoolExecutor(threads)
-    try:
-        yield from in_order(lambda item: executor.submit(work, item), items, ahead)
-    finally:
-        executor.shutdown(wait=False)
+    """`map` on threads of its own, which stay at most `ahead` items in front of the reader."""
+    with ThreadPoolExecutor(threads) as executor:
+        yield from executor.map(work, items, buffersize=ahead)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import batched
 
 import numpy as np
 import torch
@@ -15,7 +16,6 @@ from fobor.runtime.engines.base import Outputs, joined
 from fobor.runtime.feature_store import FeatureStore
 from fobor.system.files import digest
 from fobor.system.progress import log
-from fobor.system.streams import batched
 from fobor.toolkit.settings import Settings
 
 OUTPUTS = ("pooled", "patches", "layers", "relevance")
@@ -35,7 +35,7 @@ class ViewEncoder:
 
     def map(self, pixels: Iterable[np.ndarray]) -> Iterator[Outputs]:
         """The encoder's outputs, a batch at a time."""
-        return map(self._encode, batched(pixels, 64 if self.device.type == "cuda" else 8))
+        return map(self._encode, batched(pixels, 64 if self.device.type == "cuda" else 8, strict=False))
 
     @torch.no_grad()
     def _encode(self, pixels: Sequence[np.ndarray]) -> Outputs:

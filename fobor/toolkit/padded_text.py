@@ -6,6 +6,7 @@ takes about an eighth of the work.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from fobor.network.transformer import attend
 from fobor.system.progress import progress
-from fobor.system.streams import batched
 from fobor.toolkit.text import Prompt, TextEncoder
 from fobor.toolkit.vocabulary import PAD
 
@@ -34,11 +34,12 @@ class PaddedTextEncoder(TextEncoder):
 
     def forward(self, prompts: Sequence[Prompt], learned: Tensor | None = None, start: Tensor | None = None) -> Tensor:
         if start is None:
-            batches = progress(list(batched(prompts, PROMPTS_AT_ONCE)), "Encoding text", "batches")
+            batches = progress(list(batched(prompts, PROMPTS_AT_ONCE, strict=False)), "Encoding text", "batches")
             return torch.cat([self.feature(list(self._whole(batch, learned))[-1][:, -1]) for batch in batches])
         if start is not self._held_for:
             self._held, self._held_for = {}, start
-        return torch.cat([self._words_only(batch, start, learned) for batch in batched(prompts, 2 * PROMPTS_AT_ONCE)])
+        parts = batched(prompts, 2 * PROMPTS_AT_ONCE, strict=False)
+        return torch.cat([self._words_only(part, start, learned) for part in parts])
 
     def _whole(self, prompts: Sequence[Prompt], learned: Tensor | None) -> Iterator[Tensor]:
         """Each block's keys and values, [N, length, 2 W], and then the last block's last token."""

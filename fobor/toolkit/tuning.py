@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count, islice
+from itertools import batched, count, islice
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,6 @@ from fobor.runtime.feature_store import SECTION
 from fobor.system import cache
 from fobor.system.files import replacing
 from fobor.system.progress import log, progress
-from fobor.system.streams import batched
 from fobor.toolkit.losses import Batch
 from fobor.toolkit.methods import Method
 from fobor.toolkit.prompts import Prompts
@@ -98,11 +97,10 @@ class Tuner:
         classes = self._classes(labels, step)
         texts = replace(self.texts, frozen=self.texts.frozen[classes])
         targets = torch.from_numpy(np.searchsorted(classes, labels)).to(contexts.device)
-        for sets in batched(np.flatnonzero(members.any(1)).tolist(), max(1, PROMPTS_TOGETHER // len(classes))):
-            losses = []
-            for member, text in zip(
-                members[sets], self.prompts.tuned(contexts[sets], self.start, classes), strict=True
-            ):
+        active, together = np.flatnonzero(members.any(1)).tolist(), max(1, PROMPTS_TOGETHER // len(classes))
+        for sets in map(list, batched(active, together, strict=False)):
+            losses, tuned = [], self.prompts.tuned(contexts[sets], self.start, classes)
+            for member, text in zip(members[sets], tuned, strict=True):
                 rows = slice(None) if member.all() else torch.from_numpy(member).to(contexts.device)
                 batch = texts.batch({name: values[rows] for name, values in photos.items()}, targets[rows], text)
                 losses.append(self.method.loss(batch, self.settings))

@@ -26,7 +26,6 @@ from fobor.inputs.photos.memory import allowance, default_limit
 from fobor.inputs.photos.sources import plain
 from fobor.inputs.photos.worker import Failure, attempt
 from fobor.system.machine import usable_cores
-from fobor.system.streams import in_order
 
 TIMEOUT_SECONDS = 60.0
 PHOTOS_A_JOB = 8
@@ -147,8 +146,8 @@ class DecodePool:
         self._own_workers()
         if isinstance(sources, list) and len(sources) <= at_once:  # one job gains nothing from another thread
             return iter(self._run(job, list(map(plain, sources))))
-        jobs, work = batched(map(plain, sources), at_once, strict=False), partial(self._run, job)
-        return chain.from_iterable(in_order(lambda some: self._threads.submit(work, some), jobs, 2 * self.size))
+        jobs = batched(map(plain, sources), at_once, strict=False)
+        return chain.from_iterable(self._threads.map(partial(self._run, job), jobs, buffersize=2 * self.size))
 
     def close(self) -> None:
         _stop_all(self._workers, self._owner)

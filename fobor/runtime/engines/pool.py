@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import batched
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from fobor.runtime.pixels import DevicePhoto, Pixels, device_of, on_host
 from fobor.runtime.self_test import SelfTest, disagreement
 from fobor.system.machine import cause_of
 from fobor.system.progress import log
-from fobor.system.streams import batched, threaded_map
+from fobor.system.streams import threaded_map
 
 
 class EnginePool:
@@ -64,7 +65,7 @@ class EnginePool:
 
     def map(self, photos: Iterable[np.ndarray]) -> Iterator[Outputs]:
         """The outputs of each batch, in order."""
-        return threaded_map(self.run, batched(photos, self.batch_size), self.count, self.count + 1)
+        return threaded_map(self.run, batched(photos, self.batch_size, strict=False), self.count, self.count + 1)
 
 
 class ServingPool(EnginePool):

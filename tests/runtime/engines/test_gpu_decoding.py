@@ -6,7 +6,7 @@ Tests that take `gpu` run on the stand-ins, and again on the real GPU where ther
 import io
 import os
 from dataclasses import replace
-from itertools import chain
+from itertools import batched, chain
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from fobor.inputs.photos.worker import attempt
 from fobor.runtime.loader import Loader
 from fobor.runtime.pixels import DevicePhoto
 from fobor.system.machine import gpus
-from fobor.system.streams import batched, threaded_map
+from fobor.system.streams import threaded_map
 from tests.helpers import shared
 from tests.runtime.engines.standins.driver import CARD
 
@@ -116,7 +116,7 @@ def errors_on_the_gpu(loader, sources, batch=5):
 
 def loaded(loader, sources, batch):
     """On several threads at once, as the batcher has it."""
-    return chain.from_iterable(threaded_map(loader.load, batched(sources, batch), 2, 2))
+    return chain.from_iterable(threaded_map(loader.load, map(list, batched(sources, batch, strict=False)), 2, 2))
 
 
 def assert_as_the_workers_give(loader, paths, got):
