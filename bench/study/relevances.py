@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bench.study.features import Features
-from fobor.bundle.storage import digest
 from fobor.network.transformer import attend, unit
 from fobor.system import cache
+from fobor.system.files import digest
 from fobor.system.progress import progress
 
 PATH_STEPS = 8

@@ -182,7 +182,7 @@ def _verified_copy(folder: Path) -> tuple[Manifest, dict[str, str], str, Path]:
     """Engines map their weights from files, so they get a copy of their own that nothing else writes to."""
     try:
         copy = ScratchPath.create()
-        return *BUNDLES.verified(folder, copy), copy
+        return *BUNDLES.read(folder, copy), copy
     except OSError as error:  # a full or read-only disk should not stop a line
         log.warning(
             "%s can't be copied to a temporary folder (%s), so its own files are used, and must not be changed "
@@ -190,7 +190,7 @@ def _verified_copy(folder: Path) -> tuple[Manifest, dict[str, str], str, Path]:
             folder,
             error.strerror,
         )
-    return *BUNDLES.verified(folder), folder.absolute()
+    return *BUNDLES.read(folder), folder.absolute()
 
 
 def _upgraded(manifest: Manifest) -> Manifest:

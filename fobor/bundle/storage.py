@@ -1,7 +1,6 @@
 """Models and bundles on disk: folders that appear whole, with a format version and a checksum for every file."""
 
 import hashlib
-import logging
 import os
 import shutil
 import stat
@@ -17,11 +16,9 @@ import msgspec
 from fobor.bundle.swapping import HIDDEN, READY, Swap
 from fobor.errors import FoborError, check
 from fobor.system.files import LITTER, MAX_TEXT_BYTES, digest, file_digest, naming_full_disk, replacing
-from fobor.system.files import PathLike as PathLike
 from fobor.system.locking import exclusive
+from fobor.system.progress import log
 from fobor.system.signals import unwinding
-
-log = logging.getLogger(__name__)
 
 FORMAT = 3
 MAKERS = {"model": "fobor train", "bundle": "fobor export"}
@@ -64,12 +61,11 @@ class Store[T]:
     def manifest(self) -> str:
         return f"{self.kind}.json"
 
-    def read(self, folder: Path) -> tuple[T, dict[str, str]]:
-        """The manifest and the files' checksums, once everything has been found intact."""
-        return self.verified(folder)[:2]
+    def read(self, folder: Path, copy: Path | None = None) -> tuple[T, dict[str, str], str]:
+        """The manifest, each file's checksum and that of the whole, once everything has been found intact.
 
-    def verified(self, folder: Path, copy: Path | None = None) -> tuple[T, dict[str, str], str]:
-        """As `read`, with the checksum of the whole. With `copy`, the files are copied there and checked there."""
+        With `copy`, the files are copied to that folder and checked there.
+        """
         while True:
             text = self._text(folder)
             envelope = self._envelope(folder, text)

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from fobor.bundle.bundle import ENCODER_GRAPH, ENCODER_WEIGHTS, INPUT
 from fobor.bundle.precisions import PRECISIONS
-from fobor.bundle.storage import digest, file_digest
 from fobor.export import graph as graphs
 from fobor.export.quantise import quantise
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.runtime.engines.base import Graph
 from fobor.runtime.self_test import self_test_pixels
+from fobor.system.files import digest, file_digest
 from fobor.system.progress import progress
 
 RANGE_VIEWS = 16

@@ -13,7 +13,6 @@ import torch
 from fobor.bundle import bundle as files
 from fobor.bundle.bundle import BUNDLES, Bundle, Manifest
 from fobor.bundle.precisions import EXACT, PRECISIONS
-from fobor.bundle.storage import PathLike, digest
 from fobor.calib.fit import Fit
 from fobor.calib.metrics import auroc
 from fobor.calib.support import MAX_PHOTOS_A_CLASS
@@ -35,6 +34,7 @@ from fobor.runtime.engines.pool import EnginePool
 from fobor.runtime.engines.tensorrt import build as tensorrt
 from fobor.runtime.feature_store import FeatureStore, NotFiniteError, check_finite
 from fobor.runtime.self_test import disagreement, self_test_pixels
+from fobor.system.files import PathLike, digest
 from fobor.system.machine import gpus, limit_torch
 from fobor.system.progress import log
 from fobor.teaching.compose import compose

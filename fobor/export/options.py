@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from fobor.bundle.precisions import PRECISIONS
-from fobor.bundle.storage import PathLike
 from fobor.calib.calibration import Goal
 from fobor.errors import check
+from fobor.system.files import PathLike
 
 TARGETS = ("cpu", "gpu")
 

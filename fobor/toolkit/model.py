@@ -70,7 +70,7 @@ class Model:
 
     @classmethod
     def open(cls, path: PathLike) -> Model:
-        manifest, files = MODELS.read(Path(path))
+        manifest, files, _ = MODELS.read(Path(path))
         for name in (BACKBONE_WEIGHTS, TEXTS, *(f"photos/{shot.key}.png" for shot in manifest.shots)):
             if name not in files:
                 raise MODELS.damaged(Path(path), f"{name} is missing")
