@@ -29,9 +29,9 @@ HEAD_GRAPH = "head.onnx"
 SUPPORT = "support.safetensors"
 ENCODER_WEIGHTS = "encoder.safetensors"
 HEAD_WEIGHTS = "head.safetensors"
-PROBE = "probe.safetensors"
+SELF_TEST = "probe.safetensors"
 TRT_ENGINE = "graph.engine"
-FILES = (GRAPH, ENCODER_GRAPH, HEAD_GRAPH, SUPPORT, ENCODER_WEIGHTS, HEAD_WEIGHTS, PROBE, TRT_ENGINE)
+FILES = (GRAPH, ENCODER_GRAPH, HEAD_GRAPH, SUPPORT, ENCODER_WEIGHTS, HEAD_WEIGHTS, SELF_TEST, TRT_ENGINE)
 # For `fobor undo`, each file that the last change replaced is kept as "previous.NAME", beside the earlier manifest.
 PREVIOUS = "previous."
 PREVIOUS_MANIFEST = f"{PREVIOUS}json"
@@ -57,10 +57,11 @@ FORMAT_2_CONSTANTS = {"shrinkage": 0.85}
 
 @dataclass(frozen=True)
 class Manifest:
-    """`encoder` and `head` describe what the graph was made from.
+    """The content of bundle.json. `encoder` and `head` describe what the graph was made from.
 
     `model` names the model, and `origin` all that the support set's features depend on. `changes` are the commands
     that have changed the bundle since its export, in order. `light` is each class's usual range of light.
+    `probe_tolerance` is how far an engine's scores may miss the self-test, and `keep_suspects` keeps outliers in a fit.
     """
 
     classes: tuple[str, ...]
@@ -115,7 +116,8 @@ class Bundle:
             copying = thread.submit(_verified_copy, folder)
             import_module("onnx")
         manifest, files, checksum, copy = copying.result()
-        for name in (GRAPH, ENCODER_WEIGHTS, HEAD_WEIGHTS, PROBE, *([HEAD_GRAPH] if ENCODER_GRAPH in files else [])):
+        needed = (GRAPH, ENCODER_WEIGHTS, HEAD_WEIGHTS, SELF_TEST, *([HEAD_GRAPH] if ENCODER_GRAPH in files else []))
+        for name in needed:
             if name not in files:
                 raise BUNDLES.damaged(folder, f"{name} is missing")
         for name in {GRAPH, ENCODER_GRAPH, HEAD_GRAPH} & set(files):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Precision:
-    """`probe_slack` is what the probe allows another engine, as a share of the spread of known photos' scores."""
+    """`self_test_slack` is how far an engine may miss the self-test, as a share of the known scores' spread."""
 
-    probe_slack: float
+    self_test_slack: float
     half: bool = False
     quantised: bool = False
 

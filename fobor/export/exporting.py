@@ -187,7 +187,7 @@ class _Export:
         spread = max(float(np.std(calibration.scores)), own, 1e-4 * abs(calibration.threshold), 1e-12)
         if precision.exact and not drift <= EXACT_DRIFT * spread:
             raise _ParityError(f"its scores lie {drift / spread:.1%} of their spread from PyTorch's")
-        tolerance = precision.probe_slack * spread + 2 * drift
+        tolerance = precision.self_test_slack * spread + 2 * drift
         head = msgspec.to_builtins(fitted.head.spec)
         served = replace(encoder, path=self.folder / files.GRAPH, outputs=files.SERVED, head=head)
         if fault := disagreement(self._open(served).run(list(pixels)), expected, tolerance):

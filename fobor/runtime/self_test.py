@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from fobor.bundle.bundle import BUNDLES, INPUT, PROBE, SERVED, Bundle
+from fobor.bundle.bundle import BUNDLES, INPUT, SELF_TEST, SERVED, Bundle
 from fobor.errors import FoborError, check
 from fobor.runtime.engines.base import Engine, Outputs
 from fobor.system import cache
@@ -41,13 +41,13 @@ class SelfTest:
     def __init__(self, bundle: Bundle) -> None:
         self.files, self.tolerance = bundle.files, bundle.manifest.probe_tolerance
         try:
-            self.expected = load_file(bundle.path(PROBE))
+            self.expected = load_file(bundle.path(SELF_TEST))
             self.pixels = self.expected.pop(INPUT)
             side, count = bundle.manifest.preprocessing.side, len(self.expected["score"])
             check(count > 0 and self.pixels.shape == (count, side, side, 3), "")
             check(self.expected["probabilities"].shape == (count, len(bundle.manifest.classes)), "")
         except SafetensorError, KeyError, FoborError:
-            raise BUNDLES.damaged(bundle.folder, f"{PROBE} does not fit its manifest") from None
+            raise BUNDLES.damaged(bundle.folder, f"{SELF_TEST} does not fit its manifest") from None
 
     def verify(self, engine: Engine) -> None:
         """Refuse an engine that gets the self-test wrong."""

@@ -1,4 +1,4 @@
-"""Drift: signs that the photos are no longer like those that set the threshold, so that its promise may not hold.
+"""Drift: signs that the photos are no longer like those that set the threshold, so that fewer known ones may pass.
 
 Each sign is a share of photos, held against a level that never follows the stream. So an alarm lasts as long as its
 cause does, and a slow change is seen as well as a sudden one.

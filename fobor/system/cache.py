@@ -1,4 +1,4 @@
-"""This user's cache: compiled engines, passed probes and photo features. All of it can be made again."""
+"""This user's cache: compiled engines, passed self-tests and photo features. All of it can be made again."""
 
 import os
 import time

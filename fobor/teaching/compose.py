@@ -35,7 +35,7 @@ def compose(folder: Path, encoder: Path, head: Head, probe_pixels: np.ndarray, p
     (folder / files.GRAPH).write_bytes(whole.SerializeToString())
 
     outputs = head(probe_features)
-    (folder / files.PROBE).write_bytes(save({INPUT: probe_pixels, **{name: outputs[name] for name in SERVED}}))
+    (folder / files.SELF_TEST).write_bytes(save({INPUT: probe_pixels, **{name: outputs[name] for name in SERVED}}))
 
 
 def tensor_places(path: Path) -> dict[str, tuple[int, int]]:

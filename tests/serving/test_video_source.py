@@ -34,18 +34,18 @@ def test_rows_beside_photos_and_resuming(tmp_path, suffix):
 
 
 def test_frames_are_sorted_as_photos_and_shown_in_the_report(tmp_path, cli):
-    clip, piles = write_clip(tmp_path / "clip.mp4", 30), tmp_path / "sorted"
+    clip, output = write_clip(tmp_path / "clip.mp4", 30), tmp_path / "sorted"
     ran = cli(
-        "serve-batch", BUNDLE, clip, "-o", tmp_path / "a.csv", "--sort-into", piles, "--report", tmp_path / "a.html"
+        "serve-batch", BUNDLE, clip, "-o", tmp_path / "a.csv", "--sort-into", output, "--report", tmp_path / "a.html"
     )
-    assert (ran.exit_code, len(read_csv(tmp_path / "a.csv")), len(list(piles.rglob("*.jpg")))) == (0, 30, 30)
+    assert (ran.exit_code, len(read_csv(tmp_path / "a.csv")), len(list(output.rglob("*.jpg")))) == (0, 30, 30)
     assert '"jpegs": []' not in (tmp_path / "a.html").read_text()
     assert (
         "--every SECONDS scores the videos"
-        in cli("serve-batch", BUNDLE, tmp_path, *piles.rglob("*.jpg"), "-o", "-").stderr
+        in cli("serve-batch", BUNDLE, tmp_path, *output.rglob("*.jpg"), "-o", "-").stderr
     )
     with pytest.raises(FoborError, match="--every is for videos"):
-        fobor.serve_batch(BUNDLE, piles / "known", tmp_path / "b.csv", every=1)
+        fobor.serve_batch(BUNDLE, output / "known", tmp_path / "b.csv", every=1)
 
 
 def test_a_raw_stream_of_jpegs_is_a_video_and_an_early_end_is_an_error_row(tmp_path):
