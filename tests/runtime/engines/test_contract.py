@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import fobor
 from bench.photos import class_photo
@@ -126,6 +128,21 @@ def test_pytorch_survives_a_real_shortage_of_memory(seeded_bundle):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert engine.batch_size < 4096
     assert_agree(bundle, got, {"score": np.tile(expected["score"], 512)})
+
+
+@pytest.mark.parametrize(("precision", "extra"), [("fp16", "tta"), ("fp16", "fast"), ("int8", "")])
+def test_the_network_uses_no_host_tensor_since_a_cuda_graph_could_not_record_that(seeded_bundle, precision, extra):
+    """The meta device stands in for a GPU. Its tensors have no values, so reading one is an error."""
+
+    class OnTheDevice(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, arguments=(), keywords=None):
+            assert all(each.is_meta for each in tree_leaves(arguments) if torch.is_tensor(each)), function
+            return function(*arguments, **keywords or {})
+
+    graph = Graph.of(seeded_bundle(precision, extra == "tta", fast=extra == "fast"), SERVED + EXPLAINED)
+    network = CpuRunner(graph).network.to("meta")
+    with OnTheDevice():
+        assert network(torch.zeros(2, graph.side, graph.side, 3, dtype=torch.uint8, device="meta"))["score"].is_meta
 
 
 def test_norms_in_half_precision_survive_values_whose_squares_would_overflow():
