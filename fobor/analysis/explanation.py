@@ -15,7 +15,7 @@ from fobor.inputs.photos.decode import Source
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
 from fobor.runtime.results import DecisionRule, Result
-from fobor.system.files import PathLike
+from fobor.system.files import PathLike, check_output
 
 if TYPE_CHECKING:
     from fobor.analysis.training_view import TrainingView
@@ -63,7 +63,7 @@ def explain(
     source: PathLike, photo: Source, *, output: PathLike | None = None, label: str | None = None
 ) -> Explanation | TrainingView:
     """`source` is a bundle or a model. `output` names a PNG to draw in, and `label` a training photo's class."""
-    pictures.check_picture_path(output)
+    check_output(output, (".png",), pictures.MARK)
     if (Path(source) / "model.json").exists():
         require("train", "torch")
         from fobor.analysis.training_view import view_training

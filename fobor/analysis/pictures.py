@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from fobor.errors import FoborError, check
+from fobor.errors import FoborError
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.preprocessing import WHOLE_FRAME, Preprocessing, inside_margin
 from fobor.inputs.photos.worker import Failure
 from fobor.runtime.regions import as_grid, worst_box
 from fobor.runtime.results import Result
-from fobor.system.files import PathLike, check_own_file, replacing
+from fobor.system.files import PathLike, replacing
 
 SIDE, GAP, CAPTION = 336, 8, 26
 MARK = b"Software\0fobor"
@@ -22,12 +22,6 @@ MARK = b"Software\0fobor"
 LEAST_RANGE = (0.55, 1.25)
 # Dark blue through red to yellow.
 HEAT = np.array([[20, 20, 90], [120, 30, 130], [225, 70, 50], [255, 235, 90]])
-
-
-def check_picture_path(path: PathLike | None) -> None:
-    if path:
-        check(Path(path).suffix.lower() == ".png", f"{path} must end in .png.")
-        check_own_file(Path(path), MARK)
 
 
 def load_one(preprocessing: Preprocessing, photo: Source) -> np.ndarray:
@@ -99,6 +93,5 @@ def save_panels(panels: Mapping[str, Image.Image], path: PathLike) -> None:
         sheet.paste(panel, (GAP + index * (SIDE + GAP), CAPTION))
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", "fobor")
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(Path(path)) as file:
         sheet.save(file, "PNG", pnginfo=notes)

@@ -17,11 +17,10 @@ from fobor.analysis.pictures import caption
 from fobor.analysis.thumbnails import thumbnails
 from fobor.bundle.bundle import Bundle
 from fobor.calib.threshold import fit_threshold
-from fobor.errors import check
 from fobor.serving.drift import DriftMonitor
 from fobor.serving.result_file import read_rows
 from fobor.serving.rows import frame_of
-from fobor.system.files import PathLike, check_own_file, replacing
+from fobor.system.files import PathLike, check_output, replacing
 
 MARK = b'<meta name="generator" content="fobor">'
 ACCEPTS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)
@@ -40,9 +39,7 @@ class _Photo(NamedTuple):
 
 
 def check_report_path(path: PathLike | None) -> None:
-    if path:
-        check(Path(path).suffix.lower() in (".html", ".htm"), f"{path} must end in .html.")
-        check_own_file(Path(path), MARK)
+    check_output(path, (".html", ".htm"), MARK)
 
 
 def report_evaluation(evaluation: Evaluation, bundle: Bundle, path: PathLike) -> None:
@@ -196,7 +193,6 @@ class _Page:
         folder = files("fobor.analysis")
         inert = json.dumps(data).replace("<", r"\u003c")  # no name can close the script element
         script = f"const data = {inert};\n{(folder / 'report.js').read_text('utf-8')}"
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as file:
             file.write((folder / "report.html").read_text("utf-8").replace("/* script */", script).encode())
 

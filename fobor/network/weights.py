@@ -4,11 +4,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
-
-from fobor.errors import FoborError
 
 
 def shared_copy[Network: nn.Module](network: Network) -> Network:
@@ -23,8 +20,5 @@ def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
         owner = tensor.untyped_storage().data_ptr()
         separate[name] = (tensor.clone() if owner in owners else tensor).detach().cpu().contiguous()
         owners.add(owner)
-    try:
-        save_file(separate, path)
-    except SafetensorError as error:
-        raise FoborError(f"{path.name} can't be written ({error}). Free some disk space.") from None
+    save_file(separate, path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone

@@ -1,10 +1,8 @@
 """The sink for --sort-into. An original is only ever read, and only what fobor filed is ever removed."""
 
 import filecmp
-import hashlib
 import json
 import os
-import re
 import shutil
 import tempfile
 from collections import ChainMap
@@ -17,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from fobor.errors import FoborError, check, choose
+from fobor.inputs.datasets.naming import MAX_NAME_BYTES, VERDICT_FOLDERS, folder_name, short_hash
 from fobor.inputs.photos.walk import SORTED_MARK
 from fobor.inputs.video.sources import is_video_name
 from fobor.serving.rows import Row, frame_of
@@ -25,11 +24,6 @@ from fobor.serving.stamps import Stamp, stamp_of
 from fobor.system.files import LITTER, replacing
 from fobor.system.progress import log
 
-# Classes go under "known", so that one called "unknown" stays distinct.
-FOLDERS = {"known": "known", "unknown": "unknown", "review": "review", "error": "errors"}
-MAX_NAME_BYTES = 200
-# Windows takes these for devices, whatever follows a dot.
-DEVICE = r"^(?=(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$))"
 # A long run remembers this many of the names that it has filed.
 MOST_RECENT = 20_000
 
@@ -50,19 +44,8 @@ MODES: dict[str, Callable[[Path, Path], None]] = {
 }
 
 
-def folder_name(label: str) -> str:
-    """A label as one folder name that any system takes. One that had to change gets a checksum, to stay distinct."""
-    safe = re.sub(rf'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$|{DEVICE}', "_", label, flags=re.IGNORECASE)
-    safe = safe.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
-    return label if label and safe == label else f"{safe}-{_short_hash(label)}"
-
-
 def _output_folder(row: Row) -> str:
-    return FOLDERS[row["verdict"]] + (f"/{folder_name(row['label'])}" if row["verdict"] == "known" else "")
-
-
-def _short_hash(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]
+    return VERDICT_FOLDERS[row["verdict"]] + (f"/{folder_name(row['label'])}" if row["verdict"] == "known" else "")
 
 
 class Sorter:
@@ -203,7 +186,7 @@ def _read_mark(mark: Path) -> Iterator[tuple[str, bool]]:
 
 def _frame_name(row: Row) -> str:
     name = folder_name(f"{Path(row['path']).stem}-{frame_of(row).replace(':', '').zfill(6)}")
-    return f"{name}-{_short_hash(row['path'] + Stamp.of(row).file)}.jpg"
+    return f"{name}-{short_hash(row['path'] + Stamp.of(row).file)}.jpg"
 
 
 def _is_copy(target: Path, source: Path) -> bool:
@@ -219,4 +202,4 @@ def _names(path: str) -> Iterator[str]:
     yield name.name
     stem = os.fsdecode(os.fsencode(name.stem)[:MAX_NAME_BYTES])
     for number in count():
-        yield f"{stem}-{_short_hash(f'{os.path.abspath(path)}{number}')}{name.suffix[:10]}"
+        yield f"{stem}-{short_hash(f'{os.path.abspath(path)}{number}')}{name.suffix[:10]}"

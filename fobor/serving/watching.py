@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from fobor.inputs.video.sampling import REORDERING
 from fobor.serving.captures import Capture
 from fobor.serving.stamps import stamp_of
 
@@ -14,8 +15,6 @@ POLL_SECONDS = 0.5
 # A file is read once it has stood still for SETTLE_SECONDS, but its writer may only have paused. So a video's last
 # frames wait until TAIL_SECONDS, and error rows until PATIENCE_SECONDS.
 SETTLE_SECONDS, TAIL_SECONDS, PATIENCE_SECONDS = 1.0, 10.0, 30.0
-# Codecs store a frame no further than this from its place in time.
-TAIL_FRAMES = 32
 
 
 def watch(files: Iterable[str], stop: threading.Event) -> Iterator[list[tuple[str, float]]]:
@@ -43,5 +42,5 @@ def settled_frames(captures: Iterable[Capture], still: float) -> Iterator[Captur
     held: deque[Capture] = deque()
     for capture in captures:
         held.append(replace(capture, is_early=True) if still < PATIENCE_SECONDS else capture)
-        while held and (still >= TAIL_SECONDS or (capture.frame or 0) - (held[0].frame or 0) >= TAIL_FRAMES):
+        while held and (still >= TAIL_SECONDS or (capture.frame or 0) - (held[0].frame or 0) >= REORDERING):
             yield held.popleft()

@@ -5,7 +5,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,10 +36,11 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_own_file(path: Path, mark: bytes) -> None:
-    """Refuse to overwrite a file that does not carry fobor's `mark` near its start."""
-    if path.exists():
-        with path.open("rb") as file:
+def check_output(path: PathLike | None, suffixes: tuple[str, ...], mark: bytes) -> None:
+    """Refuse a name with another suffix, and refuse to overwrite a file that lacks fobor's `mark` near its start."""
+    if path:
+        check(Path(path).suffix.lower() in suffixes, f"{path} must end in {suffixes[0]}.")
+        with suppress(FileNotFoundError), open(path, "rb") as file:
             check(mark in file.read(1024), f"{path} exists, and fobor did not write it. Choose another name.")
 
 
@@ -61,7 +62,8 @@ def naming_full_disk(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete."""
+    """A file that takes the place of `path` once it is complete. Its folder is made if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with naming_full_disk(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".fobor-") as scratch:
         with (Path(scratch) / "new").open("wb") as file:
             yield file

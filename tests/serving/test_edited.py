@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from fobor import Detector, FoborError, serve_batch
+from fobor.inputs.datasets.naming import folder_name
 from fobor.runtime.results import DecisionRule
 from fobor.serving import result_file, sorting, watching
 from fobor.serving.result_file import read_rows
@@ -400,8 +401,8 @@ def test_sorting_a_sorted_folder_removes_no_input(serve, detector, monkeypatch):
 
 def test_no_folder_has_the_name_of_a_windows_device():
     for label in ("CON", "nul", "Aux.1", "COM3", "lpt1 .x"):
-        assert sorting.folder_name(label).startswith("_")
-    assert [sorting.folder_name(label) for label in ("cone", "COM10")] == ["cone", "COM10"]
+        assert folder_name(label).startswith("_")
+    assert [folder_name(label) for label in ("cone", "COM10")] == ["cone", "COM10"]
 
 
 def test_a_cluster_gets_the_detectors_top_and_review(serve, monkeypatch):

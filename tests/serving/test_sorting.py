@@ -4,7 +4,7 @@ import os
 import pytest
 
 from fobor import FoborError, serve_batch
-from fobor.serving.sorting import folder_name
+from fobor.inputs.datasets.naming import folder_name
 from tests.helpers import photo, write_photos
 
 

@@ -18,6 +18,8 @@ PRIMARIES = {
     12: ((0.680, 0.320), (0.265, 0.690), (0.150, 0.060), D65),  # Display P3
 }
 REFERENCE_WHITE_NITS = 203  # ITU-R BT.2408
+# The codes of the two transfer curves for high dynamic range (HDR).
+PQ, HLG = 16, 18
 TABLE_SIDE = 52
 
 
@@ -25,15 +27,18 @@ def _from_srgb(signal: np.ndarray) -> np.ndarray:
     return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
 
 
-def _from_pq(signal: np.ndarray) -> np.ndarray:
+def pq_light(signal: np.ndarray) -> np.ndarray:
+    """The light that a signal on ITU-R BT.2100's perceptual quantiser (PQ) stands for, where paper white is 1."""
     root = signal ** (1 / 78.84375)
     nits = 10_000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
     return nits / REFERENCE_WHITE_NITS
 
 
-def _from_hlg(signal: np.ndarray) -> np.ndarray:
+def hlg_light(signal: np.ndarray, luminance_weights: np.ndarray | None = None) -> np.ndarray:
+    """Likewise for hybrid log-gamma (HLG), on a display of 1000 cd/m². With no weights, each channel stands alone."""
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-    return 1000 * scene**1.2 / REFERENCE_WHITE_NITS
+    luminance = scene if luminance_weights is None else scene @ luminance_weights
+    return 1000 * scene * luminance**0.2 / REFERENCE_WHITE_NITS
 
 
 # From a signal to light, where white is 1. Viewers show the other codes, which are television's, with sRGB's curve.
@@ -41,8 +46,8 @@ TRANSFERS: dict[int, Callable[[np.ndarray], np.ndarray]] = {
     4: lambda signal: signal**2.2,
     5: lambda signal: signal**2.8,
     8: lambda signal: signal,
-    16: _from_pq,
-    18: _from_hlg,
+    PQ: pq_light,
+    HLG: hlg_light,
 }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fobor.errors import check
+from fobor.inputs.photos.colour import HLG, PQ, hlg_light, pq_light
 from fobor.inputs.photos.decode import DRAFT_HEADROOM, MAX_PIXELS
 from fobor.inputs.video.sources import import_av
 
@@ -13,10 +14,9 @@ if TYPE_CHECKING:
     from av import VideoFrame
     from av.rational import AVRational
 
-# The codes of the two HDR transfer curves in ITU-T H.273.
-PQ, HLG = 16, 18
-# Paper white in HDR video, in cd/m² (ITU-R BT.2408). Light above the share KNEE of it is compressed.
-WHITE, KNEE = 203, 0.75
+# In HDR video, light above this share of paper white is compressed.
+KNEE = 0.75
+BT2020_LUMINANCE = np.array([[0.2627], [0.678], [0.0593]], "f4")
 BT2020_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], "f4")
 
 
@@ -68,14 +68,9 @@ def _upright(pixels: np.ndarray, frame: VideoFrame) -> np.ndarray:
 
 
 def _tone_mapped(signal: np.ndarray, curve: int) -> np.ndarray:
-    """HDR values from 0 to 1 as ordinary 8-bit ones. The curves are ITU-R BT.2100's, for a 1000 cd/m² display."""
-    if curve == PQ:
-        root = signal ** (1 / 78.84375)
-        light = 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
-    else:
-        scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-        light = 1000 * scene * (scene @ np.array([[0.2627], [0.678], [0.0593]], "f4")) ** 0.2
-    light = np.maximum(light @ BT2020_TO_BT709.T / WHITE, 0)
+    """HDR values from 0 to 1 as ordinary 8-bit ones."""
+    light = pq_light(signal) if curve == PQ else hlg_light(signal, BT2020_LUMINANCE)
+    light = np.maximum(light @ BT2020_TO_BT709.T, 0)
     light = np.where(light < KNEE, light, KNEE + (1 - KNEE) * np.tanh((light - KNEE) / (1 - KNEE)))
     return np.asarray(255 * light ** (1 / 2.4) + 0.5, np.uint8)
 

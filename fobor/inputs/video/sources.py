@@ -5,6 +5,7 @@ import re
 from types import ModuleType
 
 from fobor.errors import check, require
+from fobor.inputs.photos.walk import is_photo_name
 
 CONTAINERS = "3g2 3gp asf avi flv m2ts m4v mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv"
 RAW_STREAMS = "264 265 h264 h265 hevc m2v mjpeg mjpg y4m"
@@ -12,7 +13,6 @@ SUFFIXES = tuple(f".{suffix}" for suffix in f"{CONTAINERS} {RAW_STREAMS}".split(
 
 DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
 CAMERA = re.compile(r"(rtsp|http)s?://[^/]", re.IGNORECASE)
-PHOTO = re.compile(r"\.(jpe?g|png|webp|tiff?|bmp|gif|heic|avif)$", re.IGNORECASE)
 # How an address starts, also with a slip such as rtsp:/ or rtsp//. One letter before a colon is a Windows drive.
 SCHEME = re.compile(r"[\s'\"]*([a-z][a-z0-9+.-]+:+[/\\]+|(rtsp|http)s?(:|;?//))", re.IGNORECASE)
 LOGIN = re.compile(r"[^/?]*@|[^/?:]*:(?!\d+[/?])")
@@ -34,7 +34,7 @@ def is_video_name(path: str) -> bool:
 
 def is_live(source: str) -> bool:
     """Whether it is a camera's address or a V4L2 device. Any other address, or a mistyped one, is refused."""
-    is_camera = bool(DEVICE.fullmatch(source) or (CAMERA.match(source) and not PHOTO.search(source)))
+    is_camera = bool(DEVICE.fullmatch(source) or (CAMERA.match(source) and not is_photo_name(source)))
     check(
         is_camera or not _is_address(source),
         f"{public_name(source)} is no file, and no address that fobor reads. A camera's address has the form "
