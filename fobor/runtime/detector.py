@@ -180,7 +180,7 @@ class Detector:
             return True
 
     def _running(self) -> LoadedBundle:
-        """In a forked process the engines are started again, when they are first needed."""
+        """In a forked process the engines and the decode workers are started again, when they are first needed."""
         if self._was_forked:
             with self._loading:
                 if self._was_forked:
@@ -189,6 +189,8 @@ class Detector:
                         "this detector was loaded before the process forked, which CUDA and PyTorch do not survive. "
                         "Call Detector.load in each worker process instead.",
                     )
+                    inherited, self.pool = self.pool, DecodePool(self.pool.size)
+                    self.pool.memory_limit = inherited.memory_limit
                     self._loaded, self._was_forked = self._load(self.bundle), False
         return self._loaded
 
@@ -307,9 +309,9 @@ class Detector:
 
     def warm_up(self) -> None:
         """Compile and allocate now, so that no later batch waits. `refresh` then does so before it switches."""
-        self._stays_warm = True
+        engines, self._stays_warm = self._running().batcher.engines, True
         self.pool.start(self.pool.size)
-        self._running().batcher.engines.warm_up()
+        engines.warm_up()
 
     def close(self) -> None:
         """Stop the decode workers. Dropping the detector does too."""

@@ -116,7 +116,9 @@ for work in (True, False):
     if not os.fork():
         signal.alarm(30)
         if work:
+            inherited = detector.pool
             print(detector.predict(photo)[0].label, flush=True)
+            assert detector.pool is not inherited
         sys.exit()
     assert os.wait()[1] == 0
 print(detector.predict(photo)[0].label)

@@ -99,7 +99,7 @@ def _widen(process: subprocess.Popen[bytes]) -> None:
 
 
 def _stop_all(workers: list[_Worker], owner: int) -> None:
-    if os.getpid() == owner:
+    if os.getpid() == owner:  # a forked process must leave its parent's workers running
         for worker in workers:
             worker.stop()
 
@@ -110,6 +110,7 @@ class DecodePool:
     `memory_limit` is the most bytes that the photos being decoded may take together. It can be set at any time.
     Each worker has an equal share. A photo that needs several shares keeps that many workers idle while it is decoded.
     Where no Python can be started, the jobs run on this process's threads, with no guard against a crash or a hang.
+    A forked process needs a pool of its own.
     """
 
     def __init__(self, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
@@ -117,25 +118,17 @@ class DecodePool:
         self.size, self.timeout = workers or min(usable_cores(), 32), timeout
         self.memory_limit = default_limit()
         self._isolated = _can_start_python()
-        self._create_workers()
-
-    def _create_workers(self) -> None:
-        self._owner = os.getpid()
         self._workers = [_Worker() for _ in range(self.size)]
         self._threads = ThreadPoolExecutor(self.size, "fobor-decode")
         self._taking = threading.Lock()
         self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in reversed(self._workers):
             self._idle.put(worker)
+        self._owner = os.getpid()
         weakref.finalize(self, _stop_all, self._workers, self._owner)
-
-    def _own_workers(self) -> None:
-        if self._owner != os.getpid():  # after a fork, the pipes are the parent's
-            self._create_workers()
 
     def start(self, count: int) -> None:
         """Start some workers ahead of their first job."""
-        self._own_workers()
         for worker in self._workers[: count if self._isolated else 0]:
             worker.start()
 
@@ -143,7 +136,6 @@ class DecodePool:
         self, job: Callable[[Any], T], sources: Iterable[Source], at_once: int = PHOTOS_A_JOB
     ) -> Iterator[T | Failure]:
         """`job` must be picklable. Each worker stays up to two jobs ahead of the reader."""
-        self._own_workers()
         if isinstance(sources, list) and len(sources) <= at_once:  # one job gains nothing from another thread
             return iter(self._run(job, list(map(plain, sources))))
         jobs = batched(map(plain, sources), at_once, strict=False)
