@@ -70,15 +70,12 @@ class FeatureFeed:
         crop = self.settings.crop
         return [PLAIN] if crop == 1 else [f"crop {crop} {self.seed} {view}" for view in range(self.settings.views)]
 
-    def fill(self) -> Outputs:
-        """Encode the views that the cache lacks. Returns the plain views' unit `features` [N, D] and their `layers`."""
+    def fill(self) -> np.ndarray:
+        """Encode the views that the cache lacks. Returns the plain views' `layers`, which show near copies."""
         views = [(key, view) for view in dict.fromkeys([PLAIN, *self.views]) for key in self.keys]
         if (new := self.store.fill(views)) < len(views):
             log.info("Reused %d encoded views; %d were new.", len(views) - new, new)
-        return joined(
-            {"features": self.encoder.for_losses(outputs)["features"].cpu().numpy(), "layers": outputs["layers"]}
-            for outputs in self.store.batches(views[: len(self.keys)])
-        )
+        return np.concatenate([outputs["layers"] for outputs in self.store.batches(views[: len(self.keys)])])
 
     def __call__(self, photos: list[int], epoch: int) -> dict[str, Tensor]:
         store = self.store if self.views else replace(self.store, id=None)

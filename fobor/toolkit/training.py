@@ -19,7 +19,6 @@ from fobor.system.files import PathLike, digest, file_digest
 from fobor.system.machine import limit_torch
 from fobor.system.progress import log
 from fobor.system.wording import counted
-from fobor.toolkit.advice import advise
 from fobor.toolkit.features import FeatureFeed, ViewEncoder
 from fobor.toolkit.methods import METHODS, Method
 from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, Model, ModelManifest, Shot
@@ -69,10 +68,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
                 fixed = Texts(texts["frozen"], texts.get("background"), pretrained.logit_scale)
                 tuner = Tuner(prompts, fixed, method, settings, options.seed)
                 feed = _feed(pretrained, photos, tuner)
-                plain = feed.fill()
-                for line in advise(plain["features"], shots, classes):
-                    log.warning("%s", line)
-                shots = with_folds(shots, plain["layers"], settings.folds)
+                shots = with_folds(shots, feed.fill(), settings.folds)
                 job = digest(feed.store.id, shots, words, options.method, settings, options.seed)
                 texts |= tuned_texts(tuner, feed, shots, job)
         save_weights(texts, folder / TEXTS)

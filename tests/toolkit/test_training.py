@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from functools import partial
 
@@ -10,10 +11,9 @@ from PIL import Image
 import fobor
 from fobor import FoborError
 from fobor.toolkit import tuning
-from fobor.toolkit.advice import advise
 from fobor.toolkit.features import ViewEncoder
 from fobor.toolkit.methods import METHODS
-from fobor.toolkit.model import Model, Shot
+from fobor.toolkit.model import Model
 from fobor.toolkit.pretrained_clip import load_clip
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings
@@ -175,14 +175,15 @@ def test_odd_names_train(train, tmp_path):
     assert set(train(write_classes(tmp_path / "data", names, range(2))).manifest.classes) == {*names[:4], "caf\\xe9"}
 
 
-def test_advice_names_a_mislabelled_photo_and_classes_that_are_alike():
-    random = np.random.default_rng(0)
-    centres = random.normal(size=(4, 32))
-    features = centres[[0, 1, 2, 3, 3]].repeat(12, 0) + 0.2 * random.normal(size=(60, 32))
-    features[5] = centres[1]
-    lines = list(advise(features, [Shot("", f"photo{n}", n // 12) for n in range(60)], "abcde"))
-    assert 'photo5 may be mislabelled: it looks like "b".' in lines
-    assert [line[:11] for line in lines if "hard to tell apart" in line] == ['"d" and "e"']
+def test_a_mislabelled_photo_and_classes_that_are_alike_are_named_at_export(train, tmp_path, caplog):
+    data = write_classes(tmp_path / "data", numbers=range(12))
+    photo(1, 50).save(data / "bolts" / "misfiled.png")
+    write_photos(data / "spacers", 2, range(20, 32))
+    caplog.set_level("INFO", "fobor")
+    fobor.export_bundle(train(data).folder, tmp_path / "bundle", precision="fp32", target="cpu")
+    assert "do not look like their class: bolts/misfiled.png." in caplog.text
+    mixed_up = {frozenset(pair) for pair in re.findall(r'"(\w+)" is mixed up with "(\w+)"', caplog.text)}
+    assert mixed_up == {frozenset({"spacers", "washers"})}
 
 
 class Trap:
