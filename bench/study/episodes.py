@@ -111,7 +111,7 @@ class Episode:
 
     def settings(self, training: Training) -> Settings:
         method = METHODS[training.method]
-        return settings_for(method, training.recipe, len(self.names), len(self.known), training.changes)
+        return settings_for(method, training.recipe, len(self.known), training.changes)
 
     def folded(self, training: Training) -> list[Shot]:
         if not METHODS[training.method].class_loss:

@@ -80,7 +80,7 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     for row in read_rows(Path(results)):
         failed.pop(row["path"], None)
         # A photo's error has passed once it has a later row. A gap in a video, which has `seconds`, stays.
-        if row["verdict"] == "error" and row.get("seconds") in (None, ""):
+        if row["verdict"] == "error" and row.get("seconds") is None:
             failed[row["path"]] = row["error"]
         elif row["verdict"] == "error":
             errors.append((row["path"], row["error"]))
@@ -88,7 +88,7 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
             photo = _Photo(row["path"], row["label"] or "", row["score"], row["verdict"])
             if frame_of(row):
                 is_live = is_live or bool(row["time"])
-                photo = photo._replace(frame=int(float(row["frame"])), moment=row["time"] or f"at {row['seconds']} s")
+                photo = photo._replace(frame=row["frame"], moment=row["time"] or f"at {row['seconds']} s")
             photos.append(photo)
     errors += failed.items()
     verdicts = Counter(photo.verdict for photo in photos) + Counter(error=len(errors))

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from fobor.network.weights import shared_copy
 
 # The activations' type on each target: TensorRT's int8 kernels are for signed ones, and x86's for unsigned ones.
 ACTIVATIONS = {"cpu": torch.uint8, "gpu": torch.int8}
@@ -27,7 +26,8 @@ def in_dtype(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
 
 def narrowed[Network: nn.Module](network: Network, dtype: torch.dtype) -> Network:
     """A copy whose blocks' linear layers are converted once, where autocast would convert them at every use."""
-    twin = shared_copy(network)
+    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    twin = deepcopy(network, shared)  # it takes no memory until a layer is replaced
     for name, layer in twin.named_modules():
         if not isinstance(layer, nn.LayerNorm) and ".blocks." in f".{name}":
             for part, tensor in list(layer.named_parameters(recurse=False)):

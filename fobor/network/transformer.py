@@ -1,10 +1,7 @@
-"""The transformer block of the image and text towers, and the unit length that their features are compared at."""
+"""A vision transformer's block, its attention, and the unit length that features are compared at."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-QUICK_GELU = 1.702
 
 
 def unit(x: Tensor) -> Tensor:
@@ -40,25 +37,3 @@ class Block(nn.Module):
         """All that follows attention."""
         x = x + self.out(mixed)
         return x + self.down(self.activation(self.up(self.norm2(x))))
-
-
-def block_weights(state: dict[str, Tensor], quick_gelu: bool) -> dict[str, Tensor]:
-    """The `transformer.resblocks` of an open_clip tower, as the weights of a list called `blocks`."""
-    gain = QUICK_GELU if quick_gelu else 1.0
-    names = {
-        "ln_1.": "norm1.",
-        "ln_2.": "norm2.",
-        "attn.in_proj_": "qkv.",
-        "attn.out_proj.": "out.",
-        "mlp.c_fc.": "up.",
-        "mlp.c_proj.": "down.",
-    }
-    gains = {"up.weight": gain, "up.bias": gain, "down.weight": 1 / gain}
-    weights = {}
-    for key, tensor in state.items():
-        if key.startswith("transformer.resblocks."):
-            index, name = key.split(".", 3)[2:]
-            for theirs, ours in names.items():
-                name = name.replace(theirs, ours)
-            weights[f"blocks.{index}.{name}"] = torch.mul(tensor, gains[name]) if name in gains else tensor
-    return weights

@@ -1,16 +1,10 @@
-"""A network's weights: sharing them between copies of it, and writing them to disk."""
+"""Writing a network's weights to disk."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from pathlib import Path
 
 from safetensors.torch import save_file
-from torch import Tensor, nn
-
-
-def shared_copy[Network: nn.Module](network: Network) -> Network:
-    """A copy that shares the network's tensors, so that its layers can be replaced at no cost in memory."""
-    return deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())})
+from torch import Tensor
 
 
 def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:

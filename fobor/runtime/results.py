@@ -13,6 +13,7 @@ from fobor.runtime.regions import Box, as_map, worst_box
 
 Verdict = Literal["known", "unknown", "review", "error"]
 MAX_TOP = 100
+NOT_FINITE = "its score is not finite. Export with --precision fp32."
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,37 +72,22 @@ class DecisionRule:
         clearance = scores - self.thresholds[best]
         verdicts = np.where(clearance >= 0, "known", "unknown")
         if self.review:
-            verdicts[(np.abs(clearance) < self.near) | ((clearance >= 0) & (margins(probabilities) < self.torn))] = (
-                "review"
-            )
+            is_torn = (clearance >= 0) & (margins(probabilities) < self.torn)
+            verdicts[(np.abs(clearance) < self.near) | is_torn] = "review"
         percentiles = (100 * np.searchsorted(self.known, scores) / len(self.known)).round(1)
         finite = np.isfinite(scores) & np.isfinite(probabilities).all(1)
-        columns = (array.tolist() for array in (finite, verdicts, best, scores, percentiles))
-        maps = outputs.get(UNFAMILIAR, [None] * len(paths))
-        return [
-            Result(
-                path,
-                verdict,
-                self.classes[label],
-                score,
-                percentile,
-                None,
-                self._top(row),
-                *self._where(values),
-                revision,
-            )
-            if is_finite
-            else Result(
-                path, "error", error="its score is not finite. Export with --precision fp32.", revision=revision
-            )
-            for path, row, values, is_finite, verdict, label, score, percentile in zip(
-                paths, probabilities, maps, *columns, strict=True
-            )
-        ]
+        columns = (array.tolist() for array in (verdicts, best, scores, percentiles))
+        results = []
+        for row, (path, verdict, label, score, percentile) in enumerate(zip(paths, *columns, strict=True)):
+            if not finite[row]:
+                results.append(Result(path, "error", error=NOT_FINITE, revision=revision))
+                continue
+            name, top = self.classes[label], self._top(probabilities[row])
+            box, grid = self._where(outputs[UNFAMILIAR][row]) if UNFAMILIAR in outputs else (None, None)
+            results.append(Result(path, verdict, name, score, percentile, None, top, box, grid, revision))
+        return results
 
-    def _where(self, values: np.ndarray | None) -> tuple[Box | None, tuple[tuple[float, ...], ...] | None]:
-        if values is None:
-            return None, None
+    def _where(self, values: np.ndarray) -> tuple[Box, tuple[tuple[float, ...], ...]]:
         grid = as_map(values)
         return worst_box(grid, self.region), tuple(map(tuple, grid.round(2).tolist()))
 

@@ -38,7 +38,8 @@ class _Actor:
 
         self.folder = tempfile.TemporaryDirectory(prefix="fobor-")
         for name, data in ray.get(contents[0]).items():
-            (Path(self.folder.name) / name).write_bytes(data)
+            (path := Path(self.folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
         self.detector = Detector.load(self.folder.name, **loading)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[bytes]]:
@@ -65,7 +66,7 @@ class Cluster:
         self._device = "cuda" if gpus else "cpu"
         self._cores = max(1, min(16, cpus // gpus)) if gpus else loading.get("threads", 1)
         self._actors = gpus or max(1, cpus // self._cores)
-        files = {name: bundle.path(name).read_bytes() for name in (*_flat(bundle), BUNDLES.manifest)}
+        files = {name: bundle.path(name).read_bytes() for name in (*bundle.files, BUNDLES.manifest)}
         defaults = {"workers": self._cores, "threads": self._cores, "throughput": True}
         self._arguments = ([ray.put(files)], defaults | loading | {"device": self._device})
         self._used = {"engine": "no engine", "device": self._device, "precision": bundle.manifest.precision}
@@ -92,12 +93,6 @@ class Cluster:
                 used, outcomes = pickle.loads(reply["item"])
                 self._used = used | {"device": f"{actors} Ray actors, {used['device']}"}
                 yield Batch(outcomes)
-
-
-def _flat(bundle: Bundle) -> list[str]:
-    if nested := [name for name in bundle.files if Path(name).name != name]:
-        raise BUNDLES.damaged(bundle.folder, f"it lists {nested[0]}, which is not directly inside it")
-    return list(bundle.files)
 
 
 @contextmanager

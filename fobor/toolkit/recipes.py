@@ -1,26 +1,21 @@
-"""The table of recipes: what each changes in a method's published settings, given the numbers of classes and photos."""
+"""The table of recipes: what each changes in a method's published settings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fobor.errors import choose
 from fobor.toolkit.methods import TEMPLATE_WORDS, Method
 from fobor.toolkit.settings import Settings
 
-
-def _paper(classes: int, photos: int) -> dict[str, Any]:
-    return {}
-
-
-def _auto(classes: int, photos: int) -> dict[str, Any]:
-    """A few Adam steps from the template's words, with no crops. docs/benchmarks.md has the study behind it."""
-    return {
+RECIPES: dict[str, dict[str, Any]] = {
+    # A few Adam steps from the template's words, with no crops. docs/benchmarks.md has the study behind it.
+    "auto": {
         "initial_words": TEMPLATE_WORDS,
         "optimiser": "adam",
         "rate": 0.005,
         "momentum": 0.8,
         "weight_decay": 0,
-        "steps": min(40, 10 + photos // 2),
+        "steps": 40,
         "batch": 48,
         "step_classes": 160,
         "crop": 1,
@@ -28,13 +23,14 @@ def _auto(classes: int, photos: int) -> dict[str, Any]:
         "beta": 0.1,
         "n_class": 1,
         "n_patch": 8,
-    }
+    },
+    "paper": {},
+}
 
 
-RECIPES: dict[str, Callable[[int, int], dict[str, Any]]] = {"auto": _auto, "paper": _paper}
-
-
-def settings_for(method: Method, recipe: str, classes: int, photos: int, changes: Mapping[str, Any]) -> Settings:
-    settings = Settings().changed(method.published).changed(choose(RECIPES, recipe, "recipe")(classes, photos))
+def settings_for(method: Method, recipe: str, photos: int, changes: Mapping[str, Any]) -> Settings:
+    """The method's published settings, changed by the recipe and then by the user."""
+    settings = Settings().changed(method.published).changed(choose(RECIPES, recipe, "recipe"))
+    settings = settings.changed({"steps": min(settings.steps, 10 + photos // 2)})  # a few photos need fewer steps
     # Asking for a number of vectors means random ones, unless words are asked for too.
     return settings.changed({"initial_words": "", **changes} if "context" in changes else changes)

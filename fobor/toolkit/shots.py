@@ -59,10 +59,8 @@ class Photos:
             if view == PLAIN:
                 yield from (read_copy(self.folder, key, self.preprocessing.margin) for key in keys)
                 continue
-            paths, crop = (
-                [self.paths[key] for key in keys],
-                partial(random_crop, self.preprocessing, smallest_crop, view),
-            )
+            paths = [self.paths[key] for key in keys]
+            crop = partial(random_crop, self.preprocessing, smallest_crop, view)
             for path, pixels in zip(paths, self.pool.map(crop, paths), strict=True):
                 if isinstance(pixels, Failure):
                     raise FoborError(f"{path} can no longer be read ({pixels.cause}). Run the command again to go on.")
@@ -79,14 +77,16 @@ def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, fo
         if isinstance(copy, Failure):
             log.warning("Left out %s: %s", photo.path, copy.cause)
             failures[photo] = f"{photo.name}: {copy.cause}"
-        elif (twin := kept.setdefault(copy.key, photo)) is photo:
-            (folder / "photos" / f"{copy.key}.png").write_bytes(copy.png)
+            continue
+        key, png = copy
+        if (twin := kept.setdefault(key, photo)) is photo:
+            (folder / "photos" / f"{key}.png").write_bytes(png)
         elif (twin.label, twin in unknown) != (photo.label, photo in unknown):
             raise FoborError(f"{twin.path} and {photo.path} are the same photo, in two classes. Remove one.")
         else:
             # A copy's name is the original's with something added, as in "000 (copy).jpg" or "Copy of 000.jpg".
-            kept[copy.key], extra = sorted((twin, photo), key=lambda each: (each.val, len(each.name)))
-            log.warning("Left out %s: it is the same photo as %s.", extra.path, kept[copy.key].path)
+            kept[key], extra = sorted((twin, photo), key=lambda each: (each.val, len(each.name)))
+            log.warning("Left out %s: it is the same photo as %s.", extra.path, kept[key].path)
 
     shots = []
     for key, photo in sorted(kept.items()):  # by their pixels, so that nothing learned depends on the files' names

@@ -58,7 +58,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
         photos = collect(dataset, with_levels(preprocessing, dataset, pool), pool, folder)
         shots = [shot for shot in photos.shots if shot.trains]
         log.info(f"{counted(len(classes), 'class', 'classes')}; {options.method} with {pretrained.name}, on {device}.")
-        settings = settings_for(method, options.recipe, len(classes), len(shots), changes)
+        settings = settings_for(method, options.recipe, len(shots), changes)
         save_weights(pretrained.weights, folder / BACKBONE_WEIGHTS)
         texts: dict[str, Tensor] = {}
         if pretrained.text:

@@ -5,7 +5,6 @@ import io
 import math
 import random
 import zlib
-from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -16,24 +15,17 @@ from fobor.inputs.photos.preprocessing import FILTERS, Preprocessing, resized
 ASPECT_LIMIT = 4 / 3
 
 
-@dataclass(frozen=True)
-class ReducedCopy:
-    """The framed pixels without loss, and a name for them."""
-
-    key: str
-    png: bytes
-
-
 def keyed_pixels(preprocessing: Preprocessing, source: Source) -> tuple[str, np.ndarray]:
     """A name for the framed pixels, and those pixels."""
     pixels = preprocessing.load(source)
     return hashlib.sha256(pixels.tobytes()).hexdigest()[:32], pixels
 
 
-def reduced_copy(preprocessing: Preprocessing, source: Source) -> ReducedCopy:
+def reduced_copy(preprocessing: Preprocessing, source: Source) -> tuple[str, bytes]:
+    """That name, and the pixels as a PNG file."""
     (key, pixels), png = keyed_pixels(preprocessing, source), io.BytesIO()
     Image.fromarray(pixels).save(png, "PNG", compress_level=1)
-    return ReducedCopy(key, png.getvalue())
+    return key, png.getvalue()
 
 
 def random_crop(preprocessing: Preprocessing, smallest: float, seed: str, source: Source) -> np.ndarray:

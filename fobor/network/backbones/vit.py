@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from fobor.network.backbones.base import Features, relevance
 from fobor.network.backbones.patch_transformer import PatchTransformer, attention_bias
 from fobor.network.merging import spread
-from fobor.network.transformer import Block, attend, block_weights
+from fobor.network.transformer import Block, attend
+
+QUICK_GELU = 1.702
 
 
 class VisionTransformer(PatchTransformer):
@@ -56,6 +58,28 @@ def from_open_clip(config: dict[str, Any], state: dict[str, Tensor]) -> tuple[di
         "projection.weight": state["proj"].T.contiguous(),
         **{f"norm_in.{part}": state[f"ln_pre.{part}"] for part in ("weight", "bias")},
         **{f"norm_out.{part}": state[f"ln_post.{part}"] for part in ("weight", "bias")},
-        **block_weights(state, quick_gelu),
+        **_block_weights(state, quick_gelu),
     }
     return options, weights
+
+
+def _block_weights(state: dict[str, Tensor], quick_gelu: bool) -> dict[str, Tensor]:
+    """The `transformer.resblocks` of an open_clip tower, as the weights of a list called `blocks`."""
+    gain = QUICK_GELU if quick_gelu else 1.0
+    names = {
+        "ln_1.": "norm1.",
+        "ln_2.": "norm2.",
+        "attn.in_proj_": "qkv.",
+        "attn.out_proj.": "out.",
+        "mlp.c_fc.": "up.",
+        "mlp.c_proj.": "down.",
+    }
+    gains = {"up.weight": gain, "up.bias": gain, "down.weight": 1 / gain}
+    weights = {}
+    for key, tensor in state.items():
+        if key.startswith("transformer.resblocks."):
+            index, name = key.split(".", 3)[2:]
+            for theirs, ours in names.items():
+                name = name.replace(theirs, ours)
+            weights[f"blocks.{index}.{name}"] = torch.mul(tensor, gains[name]) if name in gains else tensor
+    return weights

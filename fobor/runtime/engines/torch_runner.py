@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fobor.bundle.bundle import ENCODER_WEIGHTS, HEAD_WEIGHTS
 from fobor.errors import FoborError
-from fobor.network.composed import load_network
+from fobor.network.composed import Network
 from fobor.network.transformer import Block
 from fobor.runtime.borrowing import Lender
 from fobor.runtime.engines.base import GPU_WORKERS, Graph, Outputs
@@ -30,7 +30,7 @@ def _load(graph: Graph) -> torch.nn.Module:
     folder = graph.path.parent
     try:
         head_weights = load_file(folder / HEAD_WEIGHTS) if graph.head else {}
-        return load_network(graph.encoder, load_file(folder / ENCODER_WEIGHTS), graph.head, head_weights, graph.outputs)
+        return Network(graph.encoder, load_file(folder / ENCODER_WEIGHTS), graph.head, head_weights, graph.outputs)
     except FoborError:
         raise
     except Exception as error:  # a manifest that misfits its weights can fail anywhere in a constructor
