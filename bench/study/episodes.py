@@ -22,7 +22,7 @@ from fobor.export.plan import model_tensors, unfitted_head
 from fobor.export.sources import Sources, entry_of
 from fobor.head.forward import Head
 from fobor.head.spec import HeadSpec
-from fobor.inputs.datasets.dataset import read_words
+from fobor.inputs.datasets.words import read_words
 from fobor.network.weights import save_weights
 from fobor.system import cache
 from fobor.system.files import digest

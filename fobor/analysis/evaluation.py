@@ -11,7 +11,8 @@ from fobor.analysis.figures import Evaluation
 from fobor.analysis.report import check_report_path, report_evaluation
 from fobor.errors import check
 from fobor.inputs.datasets.naming import class_name, find_class
-from fobor.inputs.photos.walk import Walk, is_photo_name, locate, read_lines
+from fobor.inputs.photos.walk import Walk, is_photo_name, locate
+from fobor.inputs.text_files import read_lines
 from fobor.runtime.detector import Detector
 from fobor.runtime.results import Result
 from fobor.system.files import PathLike, as_paths

@@ -4,6 +4,7 @@ Each sign is a share of photos, held against a level that never follows the stre
 cause does, and a slow change is seen as well as a sudden one.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from fobor.inputs.photos.light import light_of
 from fobor.inputs.photos.worker import Failure, attempt
 from fobor.runtime.detector import ScoredBatch
 from fobor.serving.rows import Row, frame_of
+from fobor.serving.scoring import Batch, Sink
 from fobor.system.progress import log
 
 # A score is low if no more than this share of the photos that set the threshold, and passed, scored under it.
@@ -23,6 +25,8 @@ LOW = 0.25
 RISE = 0.3
 # Where only rows are at hand, this many of their photos are read again for their light.
 MOST_REREAD = 120
+# Frames that follow closely show one thing, which must not pass for a trend. So drift sees them this far apart.
+DRIFT_SECONDS = 1.0
 REMEDY = "Known photos may be turned away. Give `fobor teach` a few of each class as they look now."
 
 
@@ -145,3 +149,26 @@ class DriftMonitor:
         """How the run has drifted, if it has at any time."""
         found = self._first_alarm or next((str(sign) for sign in self._signs if sign.is_raised_at_end()), "")
         return f"Drift: {found}. {REMEDY}" if found else ""
+
+
+def drift_sink(monitor: DriftMonitor, bundle: Bundle) -> Sink:
+    """`bundle` is that of the batches that were scored on a cluster, of which only the rows are at hand."""
+    last: dict[str, float] = {}  # for some videos and cameras, the second that was last observed
+
+    def is_due(row: Row) -> bool:
+        if row["seconds"] is None:
+            return True
+        if due := abs(row["seconds"] - last.get(row["path"], -math.inf)) >= DRIFT_SECONDS:
+            if len(last) > 1000:
+                last.clear()
+            last[row["path"]] = row["seconds"]
+        return due
+
+    def observe(batch: Batch) -> None:
+        rows = [outcome.row for outcome in batch.outcomes if outcome.row["score"] is not None and is_due(outcome.row)]
+        if rows and batch.scored:
+            monitor.observe(batch.scored, most=len(rows))
+        elif rows:
+            monitor.observe_rows(rows, bundle)
+
+    return observe

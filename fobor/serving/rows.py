@@ -42,6 +42,11 @@ def frame_of(row: Row) -> str:
     return str(row["time"] or row["frame"]).removesuffix(".0")
 
 
+def is_live(row: Row) -> bool:
+    """Whether the row is a camera's."""
+    return bool(row.get("time"))
+
+
 def to_row(result: Result, run: str, stamp: str | None) -> Row:
     row: Row = {name: getattr(result, name) for name in FIRST_COLUMNS}
     for rank, (label, probability) in enumerate(result.top, 1):

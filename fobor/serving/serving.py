@@ -14,14 +14,15 @@ from fobor.inputs.video.sources import public_name
 from fobor.runtime.detector import Detector
 from fobor.serving import cluster
 from fobor.serving.captures import Source
-from fobor.serving.drift import DriftMonitor
+from fobor.serving.drift import DriftMonitor, drift_sink
+from fobor.serving.ledger import Ledger
 from fobor.serving.result_file import ResultFile, claim
-from fobor.serving.resuming import EarlierRows, Ledger
+from fobor.serving.resuming import EarlierRows
 from fobor.serving.rows import columns
 from fobor.serving.scoring import Batch, Sink, run_id, score
 from fobor.serving.sorting import Sorter
 from fobor.serving.sources import Inputs
-from fobor.serving.summary import Summary, drift_sink, progress_sink
+from fobor.serving.summary import Summary, progress_sink
 from fobor.system.files import PathLike
 from fobor.system.signals import handling
 

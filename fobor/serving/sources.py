@@ -11,13 +11,17 @@ from itertools import chain, takewhile
 from fobor.errors import FoborError, check
 from fobor.inputs.photos.walk import Walk, read_path_list
 from fobor.inputs.video.cameras import Cameras
+from fobor.inputs.video.files import read_video
+from fobor.inputs.video.frames import Frame, Gap
 from fobor.inputs.video.sources import SUFFIXES, import_av, is_live, is_video_name
 from fobor.serving import watching
 from fobor.serving.captures import Capture, Source
-from fobor.serving.resuming import Ledger
-from fobor.serving.stamps import stamp_of, video_stamp
-from fobor.serving.video_source import camera_captures, video_captures
+from fobor.serving.ledger import Ledger
+from fobor.serving.stamps import MISSING, stamp_of, video_stamp
 from fobor.system.files import PathLike, as_paths
+
+# Cameras that send nothing give an empty round this often, so that the sinks still run.
+IDLE_SECONDS = 0.5
 
 
 class Inputs:
@@ -66,7 +70,7 @@ class Inputs:
         elif self.cameras:
             with Cameras(self.cameras, side, self.every) as cameras:
                 self.camera_counts = cameras.counts
-                yield chain([files], camera_captures(cameras, self.stop))
+                yield chain([files], self._camera_rounds(cameras))
         else:
             yield iter([files])
 
@@ -74,10 +78,15 @@ class Inputs:
         """Each offer is a path, and the seconds for which its file has stood still."""
         for path, still in self._until_stopped(offers):
             if self.has_frames and _is_video(path):
-                frames = video_captures(path, video_stamp(path), side, self.every, ledger.done_frames(path))
+                stamp, items = video_stamp(path), read_video(path, side, self.every, ledger.wanted_frames(path))
+                frames = (_capture(item, stamp) for item in items)
                 yield from self._until_stopped(watching.settled_frames(frames, still))
             elif not ledger.is_done(path):
                 yield Capture(path, stamp_of(path), is_early=still < watching.PATIENCE_SECONDS)
+
+    def _camera_rounds(self, cameras: Cameras) -> Source:
+        while not self.stop.is_set():
+            yield [_capture(item, MISSING) for item in cameras.take(IDLE_SECONDS)]
 
     def _until_stopped[T](self, items: Iterable[T]) -> Iterator[T]:
         return takewhile(lambda _: not self.stop.is_set(), items)
@@ -85,3 +94,9 @@ class Inputs:
 
 def _is_video(path: str) -> bool:
     return is_video_name(path) and not os.path.isdir(path)
+
+
+def _capture(item: Frame | Gap, stamp: str) -> Capture:
+    if isinstance(item, Gap):
+        return Capture(item.path, stamp, seconds=item.seconds, time=item.time, error=item.message)
+    return Capture(item.path, stamp, item.pixels, item.number, item.seconds, item.time)

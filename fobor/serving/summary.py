@@ -1,6 +1,5 @@
-"""The sinks that tell a person how a run goes: its counts, its progress bar and its drift."""
+"""The sinks that tell a person how a run goes: its counts and its progress bar."""
 
-import math
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -8,16 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from fobor.bundle.bundle import Bundle
 from fobor.inputs.photos.walk import Walk
 from fobor.inputs.video.sources import SUFFIXES
-from fobor.serving.drift import DriftMonitor
-from fobor.serving.rows import Row
 from fobor.serving.scoring import Batch, Sink
 from fobor.system.progress import progress
-
-# Frames that follow closely show one thing, which must not pass for a trend. So drift sees them this far apart.
-DRIFT_SECONDS = 1.0
 
 
 @dataclass
@@ -79,26 +72,3 @@ def progress_sink(paths: list[str] | None, done: int) -> Iterator[Sink]:
             yield lambda batch: bar.update(len(batch.outcomes))
         finally:
             ended.set()
-
-
-def drift_sink(monitor: DriftMonitor, bundle: Bundle) -> Sink:
-    """`bundle` is that of the batches that were scored on a cluster, of which only the rows are at hand."""
-    last: dict[str, float] = {}  # for some videos and cameras, the second that was last observed
-
-    def is_due(row: Row) -> bool:
-        if row["seconds"] is None:
-            return True
-        if due := abs(row["seconds"] - last.get(row["path"], -math.inf)) >= DRIFT_SECONDS:
-            if len(last) > 1000:
-                last.clear()
-            last[row["path"]] = row["seconds"]
-        return due
-
-    def observe(batch: Batch) -> None:
-        rows = [outcome.row for outcome in batch.outcomes if outcome.row["score"] is not None and is_due(outcome.row)]
-        if rows and batch.scored:
-            monitor.observe(batch.scored, most=len(rows))
-        elif rows:
-            monitor.observe_rows(rows, bundle)
-
-    return observe

@@ -20,8 +20,8 @@ from fobor.inputs.photos.depth import Extent, settle
 from fobor.inputs.photos.jobs import random_crop, reduced_copy
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.photos.preprocessing import Preprocessing
-from fobor.inputs.photos.walk import as_text
 from fobor.inputs.photos.worker import Failure
+from fobor.inputs.text_files import as_text
 from fobor.runtime.feature_store import View
 from fobor.system.progress import log, progress
 from fobor.system.wording import counted

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fobor.errors import check
 from fobor.inputs.datasets import dataset as datasets
+from fobor.inputs.datasets.words import read_words
 from fobor.inputs.photos.pool import DecodePool
-from fobor.inputs.photos.walk import read_lines
+from fobor.inputs.text_files import read_lines
 from fobor.network.weights import save_weights
 from fobor.runtime.engines import parse_device
 from fobor.runtime.feature_store import FeatureStore
@@ -45,7 +46,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     limit_torch()
     read = datasets.read_unlabelled if is_classifier else datasets.read_classes
     dataset = read(data, options.val, options.shots, options.seed)
-    words = () if is_classifier else datasets.read_words(dataset.classes, options.class_names)
+    words = () if is_classifier else read_words(dataset.classes, options.class_names)
     if imported := read_prompts(options.prompts) if options.prompts else None:
         changes |= {"context": imported[0].shape[-2], "per_class": imported[0].ndim == 3}
     pretrained = _pretrained(options)

@@ -15,10 +15,11 @@ import pytest
 
 from bench.camera import loopback_camera
 from fobor import Detector, serve_batch
-from fobor.serving import result_file, resuming, sorting, watching
+from fobor.serving import ledger as ledgers
+from fobor.serving import result_file, sorting, watching
 from fobor.serving.drift import DriftMonitor
+from fobor.serving.ledger import Ledger
 from fobor.serving.result_file import ResultFile, read_rows
-from fobor.serving.resuming import Ledger
 from fobor.serving.rows import columns
 from fobor.serving.scoring import Batch, Outcome
 from fobor.serving.stamps import stamp_of
@@ -128,7 +129,7 @@ def test_a_view_that_is_older_than_the_rows_in_memory(monkeypatch, caplog, in_pl
 def test_memory_and_disk_stay_flat_while_photos_come_and_go(monkeypatch):
     monkeypatch.setattr(result_file, "RECENT_ROWS", 10)
     monkeypatch.setattr(sorting, "MOST_RECENT", 50)
-    monkeypatch.setattr(resuming, "PRUNE_FILES", 10)
+    monkeypatch.setattr(ledgers, "PRUNE_FILES", 10)
     file, ledger, numbers = ResultFile(ROWS, columns(1), endless=True), Ledger(watching=True), count()
     sorter = sorting.Sorter(Path("sorted"), "hardlink", dry_run=False)
 

@@ -11,7 +11,8 @@ from xml.etree.ElementTree import Element
 
 from fobor.errors import check, require
 from fobor.inputs.datasets.index import PhotoIndex, Row
-from fobor.inputs.photos.walk import is_photo_name, read_lines, read_text
+from fobor.inputs.photos.walk import is_photo_name
+from fobor.inputs.text_files import read_lines, read_text
 
 # A class number, then the coordinates of a box or an outline as shares of the photo.
 YOLO_LINE = re.compile(r"^ *(\d+)(?:[ \t]+-?\d(?:\.\d*)?(?:e-?\d+)?){4,}[ \t\r]*$", re.MULTILINE)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fobor.inputs.datasets.naming import is_annotation, same_name, without_zeros
-from fobor.inputs.photos.walk import as_file_name, as_text, is_photo_name
+from fobor.inputs.photos.walk import is_photo_name
+from fobor.inputs.text_files import as_file_name, as_text
 
 
 class Row(NamedTuple):

@@ -1,22 +1,22 @@
 """The labels files of a data set: finding them, reading each by its format, and giving each photo its one class."""
 
-import csv
 import json
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from fobor.errors import FoborError, check, require
+from fobor.errors import FoborError, check
 from fobor.inputs.datasets import exports, tables
 from fobor.inputs.datasets.index import Labels, PhotoIndex, Row
 from fobor.inputs.datasets.naming import is_annotation, is_unlabelled, plain_split, same_name, split_of
-from fobor.inputs.photos.walk import Walk, forbidden, read_text
+from fobor.inputs.photos.walk import Walk, forbidden
+from fobor.inputs.text_files import read_text
 from fobor.system.progress import log
 
 # For each suffix, the readers of labelling tools' exports. A file that none of them takes is tried as a table.
@@ -160,29 +160,10 @@ class LabelFiles:
         return next(filter(None, map(plain_split, folders)), None)
 
 
-def result_classes(path: Path) -> dict[str, str] | None:
-    """Each photo's class, if `path` is a result file of serve-batch."""
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        require("parquet", "pyarrow")
-        from pyarrow import parquet
-
-        with _naming_damage(path):
-            sheet = tables.sheet_of_json(parquet.read_table(path).to_pylist())
-        check(bool(tables.result_headings(sheet)), f"{path} is not a result file. Save its labels as CSV.")
-    elif suffix in (".csv", ".tsv", ".jsonl"):
-        with _naming_damage(path):
-            # A result file keeps the bytes of file names that are not UTF-8.
-            sheet = _sheet(read_text(path, "surrogateescape"), path, PhotoIndex(path.parent, []))
-    else:
-        return None
-    return tables.read_results(sheet, path) if tables.result_headings(sheet) else None
-
-
 def _read(path: Path, index: PhotoIndex) -> Labels | None:
     suffix = path.suffix.lower()
     check(suffix not in SPREADSHEETS, f"{path} can't be read. Save it as CSV, or move it away.")
-    with _naming_damage(path):
+    with tables.naming_damage(path):
         data = ElementTree.parse(path).getroot() if suffix == ".xml" else read_text(path)
         data = json.loads(data) if suffix == ".json" and isinstance(data, str) else data
         for reader in EXPORTS.get(suffix, ()):
@@ -190,29 +171,9 @@ def _read(path: Path, index: PhotoIndex) -> Labels | None:
                 return Labels(path, [row._replace(file=str(row.file), label=str(row.label)) for row in rows])
         if suffix == ".xml" or (suffix == ".json" and index.own_name(path)):
             return None
-        sheet = _sheet(data, path, index)
+        sheet = tables.sheet_of(data, path, index)
     # A result file that merely lies among the photos holds guesses, which nobody has asked to learn.
     return Labels(path, []) if tables.result_headings(sheet) else tables.read_table(sheet, path, index)
-
-
-def _sheet(data: Any, path: Path, index: PhotoIndex) -> tables.Sheet:
-    if path.suffix.lower() == ".json":
-        return tables.sheet_of_json(data)
-    is_lines = path.suffix.lower() == ".jsonl"
-    return tables.sheet_of_json_lines(data, path) if is_lines else tables.sheet_of_text(data, path, index)
-
-
-@contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise forbidden(error.filename or path) from None
-    except csv.Error as error:
-        raise FoborError(f"{path} can't be read as a table ({error}). Look for a quote that is not closed.") from None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, SyntaxError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
-        raise FoborError(f"{path} can't be read as labels ({cause}). Mend it, or export it again.") from None
 
 
 def _one_spelling(cells: list[str]) -> dict[str, str]:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fobor.errors import check
 from fobor.inputs.datasets.folders import NORMAL_NAMES, Layout, NoClassesError, has_photos, read_folders
-from fobor.inputs.datasets.labels import SUFFIXES, LabelFiles, result_classes
+from fobor.inputs.datasets.labels import SUFFIXES, LabelFiles
 from fobor.inputs.datasets.naming import find_class, is_session, is_unknown
+from fobor.inputs.datasets.results import result_classes
 from fobor.inputs.photos.walk import SORTED_MARK, check_exists
 
 

@@ -1,20 +1,19 @@
-"""A labels table, which has a row for each photo with its file and its class. A result file is one kind."""
+"""A labels table, which has a row for each photo with its file and its class."""
 
 import csv
 import io
 import json
-import os
 import re
-from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from fobor.errors import FoborError, check
 from fobor.inputs.datasets.index import Labels, PhotoIndex, Row
-from fobor.inputs.datasets.naming import UNKNOWN, VERDICT_FOLDERS, split_of, words_in
-from fobor.inputs.photos.walk import is_photo_name, locate
-from fobor.system.progress import log
+from fobor.inputs.datasets.naming import split_of, words_in
+from fobor.inputs.photos.walk import forbidden, is_photo_name
 
 DELIMITERS = ",;\t| "
 SAMPLE_ROWS = 2000
@@ -35,7 +34,29 @@ type Cells = list[str]
 type Sheet = list[tuple[int, Cells]]
 
 
-def sheet_of_text(text: str, path: Path, index: PhotoIndex) -> Sheet:
+def sheet_of(data: Any, path: Path, index: PhotoIndex) -> Sheet:
+    """The rows of a file, by its suffix. `data` is its text, or for JSON its parsed content."""
+    if path.suffix.lower() == ".json":
+        return sheet_of_json(data)
+    is_lines = path.suffix.lower() == ".jsonl"
+    return _sheet_of_json_lines(data, path) if is_lines else _sheet_of_text(data, path, index)
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in reading a labels file into an error that names the file."""
+    try:
+        yield
+    except PermissionError as error:
+        raise forbidden(error.filename or path) from None
+    except csv.Error as error:
+        raise FoborError(f"{path} can't be read as a table ({error}). Look for a quote that is not closed.") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, SyntaxError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise FoborError(f"{path} can't be read as labels ({cause}). Mend it, or export it again.") from None
+
+
+def _sheet_of_text(text: str, path: Path, index: PhotoIndex) -> Sheet:
     """Split the text at whichever delimiter gives the headings of a result file, or else the best column of photos."""
     samples = {}
     for mark in DELIMITERS:
@@ -54,7 +75,7 @@ def _split(text: str, delimiter: str, limit: int | None = None) -> Sheet:
     return [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(rows, 1) if any(cells)]
 
 
-def sheet_of_json_lines(text: str, path: Path) -> Sheet:
+def _sheet_of_json_lines(text: str, path: Path) -> Sheet:
     records = {}
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -85,43 +106,6 @@ def result_headings(sheet: Sheet) -> tuple[int, Cells] | None:
     """The row of headings, if serve-batch wrote this table. A person may have typed a title above it."""
     rows = ((number, [cell.lower() for cell in cells]) for number, cells in sheet[:20])
     return next((row for row in rows if {"path", "verdict"} <= set(row[1]) and {"label", "score"} & set(row[1])), None)
-
-
-def read_results(sheet: Sheet, path: Path) -> dict[str, str]:
-    """Each photo's class, as its verdict says. The label of a rejected photo is only the class that it is most like."""
-    start, headings = result_headings(sheet) or (0, [])
-    classes: dict[str, str] = {}
-    left_out: Counter[str] = Counter()
-    for number, cells in sheet:
-        row = dict(zip(headings, cells, strict=False))
-        if number <= start or not row.get("path") or row["path"].lower() == "path":
-            continue
-        verdict, label = row.get("verdict", "").lower(), row.get("label", "").replace("\N{NO-BREAK SPACE}", " ")
-        label = re.sub(r"^'(?=[-=+@'])", "", label)  # the quote kept a spreadsheet from running it as a formula
-        photo = os.path.normpath(locate(row["path"], path.parent) or row["path"])
-        classes.pop(photo, None)  # a photo that changed has several rows, and the last one counts
-        if not (verdict or label or os.path.lexists(photo)):
-            continue  # a note
-        where = f"row {number} of {path}"
-        check(verdict in VERDICT_FOLDERS, f'{where} has the verdict "{verdict}". Write known, unknown or review.')
-        check(bool(label) or verdict != "known", f"{where} is known, but has no label. Write its class.")
-        if verdict in ("review", "error"):
-            left_out[f"marked {verdict}"] += 1
-        elif row.get("frame") or row.get("time"):
-            left_out["of video frames"] += 1
-        elif not os.path.isfile(photo):
-            left_out["whose photo is not there"] += 1
-        else:
-            classes[photo] = label if verdict == "known" else UNKNOWN
-    reasons = ", ".join(f"{count} {reason}" for reason, count in left_out.items()) or "it has none"
-    check(
-        bool(classes),
-        f"{path} has no row to learn from ({reasons}). Mark photos known or unknown, and run this in the folder "
-        "where serve-batch ran.",
-    )
-    if left_out:
-        log.warning("Left out these rows of %s: %s.", path, reasons)
-    return classes
 
 
 def read_table(sheet: Sheet, path: Path, index: PhotoIndex) -> Labels | None:

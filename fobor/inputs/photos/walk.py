@@ -1,17 +1,17 @@
-"""Finding the photos under some paths, and reading the text files in which users list them."""
+"""Finding the photos under some paths, and those that a list of paths names."""
 
 import os
 import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import filetype
 
-from fobor.errors import FoborError, check
-from fobor.system.files import MAX_TEXT_BYTES, PathLike, as_paths
+from fobor.errors import FoborError
+from fobor.inputs.text_files import as_file_name, read_lines
+from fobor.system.files import PathLike, as_paths
 
 PHOTO_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|avif|hei[cf]|hif|bmp|gif|tiff?|jp2|p[pgbn]m)", re.I)
 SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
@@ -134,32 +134,6 @@ def _is_photo(folder: str, name: str) -> bool:
         return os.path.isfile(path) and filetype.is_image(path)
     except OSError as error:
         return isinstance(error, PermissionError)  # it may be a photo, so it gets an error row
-
-
-def as_text(name: str) -> str:
-    """A file name as users' text files spell it. Most names are UTF-8, even where the locale is not."""
-    with suppress(UnicodeError):
-        return os.fsencode(name).decode()
-    return name
-
-
-def as_file_name(text: str) -> str:
-    """The file name whose bytes are this text in UTF-8, whatever the locale is."""
-    return os.fsdecode(text.encode(errors="surrogateescape"))
-
-
-def read_text(path: PathLike, errors: str = "strict") -> str:
-    """A text file that a user wrote."""
-    check(os.stat(path).st_size <= MAX_TEXT_BYTES, f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB. Split it.")
-    with suppress(UnicodeDecodeError):
-        if "\0" not in (text := Path(path).read_text(encoding="utf-8-sig", errors=errors)):
-            return text
-    raise FoborError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-
-
-def read_lines(path: PathLike) -> list[str]:
-    """The lines of a text file that a user wrote, without the empty ones."""
-    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
 def locate(line: str, folder: PathLike) -> str | None:

@@ -3,7 +3,8 @@
 import pytest
 
 from fobor import FoborError
-from fobor.inputs.datasets.dataset import read_classes, read_words
+from fobor.inputs.datasets.dataset import read_classes
+from fobor.inputs.datasets.words import read_words
 from tests.helpers import CLASSES, write_classes, write_photos
 
 FOLDERS = ("0", "SKU-4471", "n01440764")
