@@ -21,7 +21,7 @@ ACCEPTS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)
 BINS, PHOTOS_A_GALLERY = 48, 24
 
 
-class Photo(NamedTuple):
+class ScoredPhoto(NamedTuple):
     """A scored photo or frame. `truth` is its class where that is known, and `moment` a frame's time in words."""
 
     path: str
@@ -36,7 +36,7 @@ class Photo(NamedTuple):
 class Page:
     """Counts are worked out here for each stop of the slider, so the page needs no row of its own."""
 
-    def __init__(self, bundle: Bundle, groups: dict[str, list[Photo]]) -> None:
+    def __init__(self, bundle: Bundle, groups: dict[str, list[ScoredPhoto]]) -> None:
         self.bundle, self.groups, self.calibration = bundle, groups, bundle.manifest.calibration
         self.accepts = sorted({*ACCEPTS, self.calibration.accept})
         self.own = self.accepts.index(self.calibration.accept)
@@ -45,20 +45,25 @@ class Page:
         self.thresholds = np.array([fit_threshold(known, accept, weights) for accept in self.accepts])
         self.thresholds[self.own], self.own_name = self.calibration.threshold, "this bundle"
 
-    def clearance(self, photo: Photo) -> float:
+    def clearance(self, photo: ScoredPhoto) -> float:
         return photo.score - self.calibration.class_thresholds.get(photo.label, self.calibration.threshold)
 
-    def passes(self, photo: Photo) -> bool:
+    def passes(self, photo: ScoredPhoto) -> bool:
         return self.clearance(photo) >= 0 if photo.verdict == "review" else photo.verdict == "known"
 
-    def follow(self, photos: list[Photo]) -> None:
+    def follow(self, photos: list[ScoredPhoto]) -> None:
         """Draw the page's own threshold where it accepts as many of these photos as were accepted."""
         scores, rejected = np.sort([photo.score for photo in photos]), sum(not self.passes(photo) for photo in photos)
         self.thresholds[self.own] = scores[max(0, rejected - 1) : rejected + 1].mean()
         self.own_name = "these results"
 
     def write(
-        self, path: PathLike, title: str, by_class: list[Photo], galleries: dict[str, list[Photo]], **parts: Any
+        self,
+        path: PathLike,
+        title: str,
+        by_class: list[ScoredPhoto],
+        galleries: dict[str, list[ScoredPhoto]],
+        **parts: Any,
     ) -> None:
         manifest = self.bundle.manifest
         everything = [photo for group in self.groups.values() for photo in group]
@@ -77,7 +82,7 @@ class Page:
         def bins(values: Sequence[float]) -> list[int]:
             return np.histogram(np.clip(values, *edges[[0, -1]]), edges)[0].tolist()
 
-        def figure(photo: Photo) -> dict[str, Any]:
+        def figure(photo: ScoredPhoto) -> dict[str, Any]:
             return {
                 "path": readable(photo.path),
                 "name": f"{readable(photo.path[shared:])} {photo.moment}".strip(),
@@ -117,13 +122,13 @@ class Page:
         with replacing(Path(path)) as file:
             file.write((folder / "report.html").read_text("utf-8").replace("/* script */", script).encode())
 
-    def _tally(self, photos: Sequence[Photo]) -> dict[str, Any]:
+    def _tally(self, photos: Sequence[ScoredPhoto]) -> dict[str, Any]:
         passing = len(photos) - np.searchsorted(np.sort([photo.score for photo in photos]), self.thresholds)
         passing[self.own] = sum(map(self.passes, photos))
         return {"photos": len(photos), "passing": passing.tolist()}
 
-    def _classes(self, photos: list[Photo]) -> list[dict[str, Any]]:
-        members: dict[str, list[Photo]] = {}
+    def _classes(self, photos: list[ScoredPhoto]) -> list[dict[str, Any]]:
+        members: dict[str, list[ScoredPhoto]] = {}
         for photo in photos:
             members.setdefault(photo.truth or photo.label, []).append(photo)
         return [

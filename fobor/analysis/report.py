@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fobor.analysis.figures import EXPLANATION, Evaluation
-from fobor.analysis.page import Page, Photo, readable
+from fobor.analysis.page import Page, ScoredPhoto, readable
 from fobor.bundle.bundle import Bundle
 from fobor.serving.drift import DriftMonitor
 from fobor.serving.result_file import read_rows
@@ -26,7 +26,7 @@ def check_report_path(path: PathLike | None) -> None:
 
 def report_evaluation(evaluation: Evaluation, bundle: Bundle, path: PathLike) -> None:
     known, *others = (
-        [Photo(r.path or "", r.label or "", r.score or 0, r.verdict) for r in results]
+        [ScoredPhoto(r.path or "", r.label or "", r.score or 0, r.verdict) for r in results]
         for results in (evaluation.known, *evaluation.unknown.values())
     )
     if evaluation.accuracy is not None:
@@ -67,7 +67,7 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
         elif row["verdict"] == "error":
             errors.append((row["path"], row["error"]))
         elif row["score"] is not None:
-            photo = Photo(row["path"], row["label"] or "", row["score"], row["verdict"])
+            photo = ScoredPhoto(row["path"], row["label"] or "", row["score"], row["verdict"])
             if frame_of(row):
                 is_live = is_live or bool(row["time"])
                 photo = photo._replace(frame=row["frame"], moment=row["time"] or f"at {row['seconds']} s")
@@ -94,7 +94,7 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
     page.write(path, "Results", photos, galleries, headlines=headlines, figures=figures, note=note, errors=errors)
 
 
-def _curve(known: list[Photo], unknown: list[Photo]) -> list[list[float]]:
+def _curve(known: list[ScoredPhoto], unknown: list[ScoredPhoto]) -> list[list[float]]:
     """The ROC curve, as shares of unknown and known photos accepted."""
     sides = [np.sort([photo.score for photo in group]) for group in (unknown, known)]
     cuts = np.unique(
@@ -103,7 +103,7 @@ def _curve(known: list[Photo], unknown: list[Photo]) -> list[list[float]]:
     return np.stack([1 - np.searchsorted(side, [*cuts, np.inf]) / len(side) for side in sides], 1).round(4).tolist()
 
 
-def _confusion(known: list[Photo]) -> dict[str, Any] | None:
+def _confusion(known: list[ScoredPhoto]) -> dict[str, Any] | None:
     """Of many classes, those with the most mistakes."""
     pairs = Counter((photo.truth, photo.label) for photo in known if photo.truth)
     trouble = Counter[str]()

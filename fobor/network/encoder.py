@@ -15,7 +15,7 @@ from fobor.network.backbones import FAMILIES
 from fobor.network.backbones.base import Features
 from fobor.network.precision import to_half, to_int8
 from fobor.network.transformer import unit
-from fobor.network.views import View, Views
+from fobor.network.views import Augmentation, Views
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class EncoderSpec:
     std: tuple[float, ...]
     outputs: tuple[str, ...] = ("pooled",)
     margin: int = 0
-    views: tuple[View, ...] = ()
+    views: tuple[Augmentation, ...] = ()
     reduced: int | None = None
     half: bool = False
     quantised: tuple[str, ...] = ()

@@ -23,7 +23,7 @@ RGB_TO_YIQ = ((0.299, 0.587, 0.114), (0.596, -0.274, -0.322), (0.211, -0.523, 0.
 
 
 @dataclass(frozen=True)
-class View:
+class Augmentation:
     """One augmentation. `x` and `y` place the crop, from -1 to 1; the colour values are changes, 0 for none."""
 
     degrees: float
@@ -54,11 +54,13 @@ def _rotation(radians: float) -> Tensor:
     return torch.tensor([[math.cos(radians), -math.sin(radians)], [math.sin(radians), math.cos(radians)]])
 
 
-def draw_views(seed: int) -> tuple[View, ...]:
+def draw_views(seed: int) -> tuple[Augmentation, ...]:
     """The three views that join the plain one."""
     draw = random.Random(seed).uniform
     return tuple(
-        View(draw(-turn, turn), draw(area, 1), draw(-1, 1), draw(-1, 1), draw(0, 1) < 0.5, *(draw(-c, c) for c in hues))
+        Augmentation(
+            draw(-turn, turn), draw(area, 1), draw(-1, 1), draw(-1, 1), draw(0, 1) < 0.5, *(draw(-c, c) for c in hues)
+        )
         for turn, area, hues in CHALLENGE_RANGES
     )
 
@@ -71,7 +73,7 @@ class Views(nn.Module):
     contrast: Tensor
     luma: Tensor
 
-    def __init__(self, views: tuple[View, ...], size: int, margin: int) -> None:
+    def __init__(self, views: tuple[Augmentation, ...], size: int, margin: int) -> None:
         super().__init__()
         self.size, self.margin = size, margin
         self.register_buffer("grid", torch.cat([view.grid(size, margin) for view in views])[None])

@@ -13,7 +13,7 @@ from fobor.serving.stamps import Stamp, is_corrected, still_holds
 PRUNE_FILES = 1000
 
 
-class _Entry(NamedTuple):
+class _FileState(NamedTuple):
     """What the rows last said of a file. For a video, `frames` has a bit for each frame with a row."""
 
     stamp: str
@@ -28,7 +28,7 @@ class Ledger:
     """The files and frames that have rows. Cameras' frames never come again, so they are not kept."""
 
     def __init__(self, watching: bool) -> None:
-        self._watching, self._entries, self._prune_at = watching, dict[str, _Entry](), PRUNE_FILES
+        self._watching, self._entries, self._prune_at = watching, dict[str, _FileState](), PRUNE_FILES
         self._redone: dict[tuple[str, int], Row] = {}
         self._real_folder = lru_cache(maxsize=1024)(os.path.realpath)
 
@@ -45,10 +45,10 @@ class Ledger:
         if is_live(row):
             return
         key, stamp = self._key(row["path"]), Stamp.of(row).file
-        entry = self._entries.get(key) or _Entry(stamp)
+        entry = self._entries.get(key) or _FileState(stamp)
         if entry.stamp != stamp:
             if not still_holds(key, entry.stamp):
-                entry = _Entry(stamp)
+                entry = _FileState(stamp)
             elif (entry.frames or entry.is_corrected) and not still_holds(key, stamp):
                 return  # a spreadsheet has sorted an outdated row below the current one
         if frame_of(row):
@@ -56,7 +56,7 @@ class Ledger:
         elif _is_gap(row):
             entry = entry._replace(stamp=stamp, gaps=(*entry.gaps, row["seconds"]))
         else:
-            entry = _Entry(stamp, _fingerprint(row), _shared(row["verdict"], row["label"]), is_corrected(row))
+            entry = _FileState(stamp, _fingerprint(row), _shared(row["verdict"], row["label"]), is_corrected(row))
         self._entries[key] = entry
 
     def redo(self, row: Row) -> None:
@@ -92,7 +92,7 @@ class Ledger:
         """A video gives its gaps again each time that it is read."""
         return _is_gap(row) and (entry := self._entry(row["path"])) is not None and row["seconds"] in entry.gaps
 
-    def _entry(self, path: str) -> _Entry | None:
+    def _entry(self, path: str) -> _FileState | None:
         entry = self._entries.get(self._key(path)) if self._entries else None
         return entry if entry and still_holds(path, entry.stamp) else None
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Batch:
+class LossInputs:
     labels: Tensor  # [B]
     logits: Tensor  # [B, C]
     patch_logits: Tensor  # [B, P, C]
@@ -45,41 +45,41 @@ def _rescaled(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     return (x - low) / (high - low).clamp(min=1e-12)
 
 
-def cross_entropy(batch: Batch) -> Tensor:
+def cross_entropy(batch: LossInputs) -> Tensor:
     """Each photo's classification loss. [B, 1]."""
     return F.cross_entropy(batch.logits, batch.labels, reduction="none")[:, None]
 
 
-def forced_cross_entropy(batch: Batch, force: float) -> Tensor:
+def forced_cross_entropy(batch: LossInputs, force: float) -> Tensor:
     """FA: the learned prompts compete with `force` copies of the frozen ones. [B, 1]."""
     assert batch.frozen_logits is not None
     logits = torch.cat([batch.logits, batch.frozen_logits + torch.tensor(force).log()], 1)
     return F.cross_entropy(logits, batch.labels, reduction="none")[:, None]
 
 
-def ranked_background(batch: Batch, kappa: int) -> Tensor:
+def ranked_background(batch: LossInputs, kappa: int) -> Tensor:
     """Patches that do not have the true class among their `kappa` highest. [B, P]."""
     return (batch.patch_logits > batch.of_label(batch.patch_logits)[..., None]).sum(-1) >= kappa
 
 
-def mambo_background(batch: Batch) -> Tensor:
+def mambo_background(batch: LossInputs) -> Tensor:
     """Patches that are unusually like the background prompt. The limit falls as p_y rises. [B, P]."""
     assert batch.background_logits is not None
     likeness = batch.background_logits * (1 - batch.confidence * _rescaled(batch.of_label(batch.patch_logits), (0, 1)))
     return likeness > likeness.mean(1, keepdim=True) - (2 * batch.confidence - 1) * likeness.std(1, keepdim=True)
 
 
-def background_entropy(batch: Batch, background: Tensor, weight: Tensor | float = 1.0) -> Tensor:
+def background_entropy(batch: LossInputs, background: Tensor, weight: Tensor | float = 1.0) -> Tensor:
     """The mean of weight * H(p_i) over the batch's background patches, or 0 with none."""
     return (weight * entropy(batch.patch_probabilities) * background).sum() / background.sum().clamp(min=1)
 
 
-def abs_weights(batch: Batch, eta: float) -> Tensor:
+def abs_weights(batch: LossInputs, eta: float) -> Tensor:
     """The weights of FoBoR's adaptive background suppression (ABS): sigmoid(eta * p_y * r_i). [B, P]."""
     return torch.sigmoid(eta * batch.confidence * _rescaled(batch.relevance, (1,)))
 
 
-def confusable_patches(batch: Batch, blend: float, n_class: int, n_patch: int) -> tuple[Tensor, Tensor]:
+def confusable_patches(batch: LossInputs, blend: float, n_class: int, n_patch: int) -> tuple[Tensor, Tensor]:
     """The most similar wrong classes [B, n_class], and the patches most like each [B, n_patch, n_class]."""
     _, patches, classes = batch.patch_logits.shape
     likeness = blend * batch.label_similarity + (1 - blend) * batch.logits
@@ -87,7 +87,7 @@ def confusable_patches(batch: Batch, blend: float, n_class: int, n_patch: int) -
     return similar, batch.patch_logits.take_along_dim(similar[:, None], 2).topk(min(n_patch, patches), 1).indices
 
 
-def cfr(batch: Batch, blend: float, n_class: int, n_patch: int) -> Tensor:
+def cfr(batch: LossInputs, blend: float, n_class: int, n_patch: int) -> Tensor:
     """FoBoR's confusable foreground rectification (CFR).
 
     It is minus the mean entropy between the true class and a similar one, on the patches most like that one.

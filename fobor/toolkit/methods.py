@@ -7,25 +7,25 @@ from typing import Any
 from torch import Tensor
 
 from fobor.toolkit import losses
-from fobor.toolkit.losses import Batch
+from fobor.toolkit.losses import LossInputs
 from fobor.toolkit.settings import Settings
 
 TEMPLATE_WORDS = "a photo of a"
 
 
-def _plain(batch: Batch, _: Settings) -> Tensor:
+def _plain(batch: LossInputs, _: Settings) -> Tensor:
     return losses.cross_entropy(batch)
 
 
-def _self_calibrated(batch: Batch, _: Settings) -> Tensor:
+def _self_calibrated(batch: LossInputs, _: Settings) -> Tensor:
     return (1 - batch.confidence) * losses.cross_entropy(batch)
 
 
-def _mambo(batch: Batch, settings: Settings) -> Tensor:
+def _mambo(batch: LossInputs, settings: Settings) -> Tensor:
     return (_plain if settings.fobor else _self_calibrated)(batch, settings)
 
 
-def _forced(batch: Batch, settings: Settings) -> Tensor:
+def _forced(batch: LossInputs, settings: Settings) -> Tensor:
     return losses.forced_cross_entropy(batch, settings.force)
 
 
@@ -36,17 +36,17 @@ class Method:
     A `self_calibrated` method weighs each patch's entropy by the probability of the photo's true class.
     """
 
-    class_loss: Callable[[Batch, Settings], Tensor] | None = None
+    class_loss: Callable[[LossInputs, Settings], Tensor] | None = None
     self_calibrated: bool = False
     background_prompt: bool = False
     published: dict[str, Any] = field(default_factory=dict)
 
-    def background(self, batch: Batch, settings: Settings) -> Tensor:
+    def background(self, batch: LossInputs, settings: Settings) -> Tensor:
         if self.background_prompt:
             return losses.mambo_background(batch)
         return losses.ranked_background(batch, settings.kappa(batch.logits.shape[1]))
 
-    def loss(self, batch: Batch, settings: Settings) -> Tensor:
+    def loss(self, batch: LossInputs, settings: Settings) -> Tensor:
         assert self.class_loss
         total = self.class_loss(batch, settings).mean()
         weight = batch.confidence if self.self_calibrated else 1.0

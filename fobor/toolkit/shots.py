@@ -43,7 +43,7 @@ def with_levels(preprocessing: Preprocessing, dataset: Dataset, pool: DecodePool
 
 
 @dataclass(frozen=True)
-class Photos:
+class ShotFiles:
     """The shots, whose reduced copies are under `folder`. `paths` has each one's original file, by its key."""
 
     shots: list[Shot]
@@ -67,7 +67,7 @@ class Photos:
                 yield pixels
 
 
-def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, folder: Path) -> Photos:
+def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, folder: Path) -> ShotFiles:
     """Write a reduced copy of each photo under `folder`, leaving out only unreadable files and exact copies."""
     (folder / "photos").mkdir()
     kept: dict[str, Listed] = {}
@@ -104,7 +104,7 @@ def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, fo
         "left out as exact copies": len(listed) - len(shots) - len(failures),
     }
     log.info("%s: %s.", counted(len(listed), "photo"), ", ".join(f"{n:,} {use}" for use, n in counts.items() if n))
-    return Photos(shots, {key: photo.path for key, photo in kept.items()}, folder, preprocessing, pool)
+    return ShotFiles(shots, {key: photo.path for key, photo in kept.items()}, folder, preprocessing, pool)
 
 
 def with_folds(shots: list[Shot], layers: np.ndarray, count: int) -> list[Shot]:

@@ -29,7 +29,7 @@ from fobor.toolkit.pretrained_clip import load_clip
 from fobor.toolkit.pretrained_timm import load_classifier, load_encoder
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
-from fobor.toolkit.shots import Photos, collect, with_folds, with_levels
+from fobor.toolkit.shots import ShotFiles, collect, with_folds, with_levels
 from fobor.toolkit.tuning import Feed, Texts, Tuner
 from fobor.toolkit.weight_files import read_prompts
 
@@ -89,7 +89,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     return Model.open(output)
 
 
-def _feed(pretrained: Pretrained, photos: Photos, tuner: Tuner) -> FeatureFeed:
+def _feed(pretrained: Pretrained, photos: ShotFiles, tuner: Tuner) -> FeatureFeed:
     encoder = ViewEncoder(pretrained.spec, pretrained.weights, tuner.prompts.device)
     name = digest(file_digest(photos.folder / BACKBONE_WEIGHTS), encoder.id, photos.preprocessing)
     store = FeatureStore(name, lambda views: encoder.map(photos.pixels(views, tuner.settings.crop)))

@@ -20,7 +20,7 @@ from fobor.runtime.feature_store import SECTION
 from fobor.system import cache
 from fobor.system.files import replacing
 from fobor.system.progress import log, progress
-from fobor.toolkit.losses import Batch
+from fobor.toolkit.losses import LossInputs
 from fobor.toolkit.methods import Method
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.settings import Settings
@@ -41,9 +41,9 @@ class Texts:
     background: Tensor | None
     scale: float
 
-    def batch(self, photos: dict[str, Tensor], labels: Tensor, text: Tensor) -> Batch:
+    def batch(self, photos: dict[str, Tensor], labels: Tensor, text: Tensor) -> LossInputs:
         features, patches = photos["features"], photos["patches"]
-        return Batch(
+        return LossInputs(
             labels,
             features @ (self.scale * text.T),
             patches @ (self.scale * text.T),

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torchvision.transforms import functional as TF
 
-from fobor.network.views import View, Views, draw_views
+from fobor.network.views import Augmentation, Views, draw_views
 
-UNCHANGED = View(0, 1, 0, 0, False, 0, 0, 0, 0)
+UNCHANGED = Augmentation(0, 1, 0, 0, False, 0, 0, 0, 0)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def golden():
 def batch(golden):
     g = golden
     similarity, frozen = g["text_similarity"][g["labels"]], g["logits"].flip(1)
-    return losses.Batch(
+    return losses.LossInputs(
         g["labels"], g["logits"], g["patch_logits"], g["attention"], similarity, g["background_logits"], frozen
     )
 
@@ -73,7 +73,7 @@ def test_each_method_sums_its_published_terms(golden, batch):
 def test_few_classes_give_finite_losses_and_one_gives_no_contrast(classes):
     torch.manual_seed(0)
     patches = torch.randn(3, 4, classes)
-    batch = losses.Batch(
+    batch = losses.LossInputs(
         torch.zeros(3).long(), torch.randn(3, classes), patches, torch.full((3, 4), 0.25), torch.ones(3, classes)
     )
     loss = METHODS["locoop"].loss(batch, settings_for(METHODS["locoop"], "paper", 3, {"n_patch": 9}))

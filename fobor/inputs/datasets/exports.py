@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
 from fobor.errors import check, require
-from fobor.inputs.datasets.index import PhotoIndex, Row
+from fobor.inputs.datasets.index import LabelRow, PhotoIndex
 from fobor.inputs.photos.walk import is_photo_name
 from fobor.inputs.text_files import read_lines, read_text
 
@@ -19,15 +19,15 @@ YOLO_LINE = re.compile(r"^ *(\d+)(?:[ \t]+-?\d(?:\.\d*)?(?:e-?\d+)?){4,}[ \t\r]*
 YOLO_NAMES = ("*.names", "classes.txt", "_darknet.labels", "*.yaml", "*.yml")
 
 
-def coco(data: Any, path: Path, index: PhotoIndex) -> list[Row] | None:
+def coco(data: Any, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     if not (isinstance(data, dict) and {"images", "annotations"} <= data.keys()):
         return None
     files = {image["id"]: image["file_name"] for image in data["images"]}
     names = {category["id"]: category["name"] for category in data.get("categories", ())}
-    return [Row(files[mark["image_id"]], names[mark["category_id"]]) for mark in data["annotations"] if names]
+    return [LabelRow(files[mark["image_id"]], names[mark["category_id"]]) for mark in data["annotations"] if names]
 
 
-def label_studio(data: Any, path: Path, index: PhotoIndex) -> list[Row] | None:
+def label_studio(data: Any, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     if not (
         isinstance(data, list) and data and isinstance(data[0], dict) and {"data", "annotations"} <= data[0].keys()
     ):
@@ -40,37 +40,37 @@ def label_studio(data: Any, path: Path, index: PhotoIndex) -> list[Row] | None:
             file = re.sub(r"(^|/)[0-9a-f]{8}-", r"\1", file)
         results = [result for each in task["annotations"] if not each.get("was_cancelled") for result in each["result"]]
         kinds = [result for result in results if result["type"].endswith(("choices", "labels"))]
-        rows += [Row(file, label, f"task {task['id']}") for kind in kinds for label in kind["value"][kind["type"]]]
+        rows += [LabelRow(file, label, f"task {task['id']}") for kind in kinds for label in kind["value"][kind["type"]]]
     return rows
 
 
-def labelme(data: Any, path: Path, index: PhotoIndex) -> list[Row] | None:
+def labelme(data: Any, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     if not (isinstance(data, dict) and {"shapes", "imagePath"} <= data.keys()):
         return None
     flags = [name for name, is_set in (data.get("flags") or {}).items() if is_set]
     file = index.own_name(path) or data["imagePath"]
-    return [Row(file, label) for label in flags or [shape["label"] for shape in data["shapes"]]]
+    return [LabelRow(file, label) for label in flags or [shape["label"] for shape in data["shapes"]]]
 
 
-def cvat(xml: Element, path: Path, index: PhotoIndex) -> list[Row] | None:
+def cvat(xml: Element, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     """A photo's tag outranks the labels of the shapes on it."""
     if xml.tag != "annotations" or xml.find("image") is None:
         return None
     return [
-        Row(f"{image.get('subset', '')}/{image.attrib['name']}".removeprefix("/"), mark.attrib["label"])
+        LabelRow(f"{image.get('subset', '')}/{image.attrib['name']}".removeprefix("/"), mark.attrib["label"])
         for image in xml.findall("image")
         for mark in image.findall("tag") or image.findall("*[@label]")
     ]
 
 
-def pascal_voc(xml: Element, path: Path, index: PhotoIndex) -> list[Row] | None:
+def pascal_voc(xml: Element, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     if xml.tag != "annotation":
         return None
     file = index.own_name(path) or xml.findtext("filename", "")
-    return [Row(file, name.text or "") for name in xml.findall("object/name")]
+    return [LabelRow(file, name.text or "") for name in xml.findall("object/name")]
 
 
-def yolo(text: str, path: Path, index: PhotoIndex) -> list[Row] | None:
+def yolo(text: str, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     """Darknet's and Ultralytics' form: a text file for each photo, and a list of class names nearby."""
     if not (file := index.own_name(path)):
         return None
@@ -81,7 +81,7 @@ def yolo(text: str, path: Path, index: PhotoIndex) -> list[Row] | None:
         index.class_names[path.parent] = _yolo_names(path.parent)
     names = index.class_names[path.parent] or {number: str(number) for number in numbers}
     check(numbers <= names.keys(), f"{path} has the class {max(numbers)}, which the list of class names lacks. Add it.")
-    return [Row(file, names[number]) for number in sorted(numbers)]
+    return [LabelRow(file, names[number]) for number in sorted(numbers)]
 
 
 def _yolo_names(folder: Path) -> dict[int, str]:

@@ -12,7 +12,7 @@ from fobor.inputs.photos.walk import is_photo_name
 from fobor.inputs.text_files import as_file_name, as_text
 
 
-class Row(NamedTuple):
+class LabelRow(NamedTuple):
     """One label of one photo. `file` is what the labels file calls the photo, and `place` is such as "row 3"."""
 
     file: str
@@ -25,7 +25,7 @@ class Labels(NamedTuple):
     """What one file says. It `is_stated` if the file marks these as classes, as a column with no heading does not."""
 
     path: Path
-    rows: list[Row]
+    rows: list[LabelRow]
     is_stated: bool = True
 
 

@@ -13,14 +13,14 @@ from xml.etree import ElementTree
 
 from fobor.errors import FoborError, check
 from fobor.inputs.datasets import exports, tables
-from fobor.inputs.datasets.index import Labels, PhotoIndex, Row
+from fobor.inputs.datasets.index import LabelRow, Labels, PhotoIndex
 from fobor.inputs.datasets.naming import is_annotation, is_unlabelled, plain_split, same_name, split_of
 from fobor.inputs.photos.walk import Walk, forbidden
 from fobor.inputs.text_files import read_text
 from fobor.system.progress import log
 
 # For each suffix, the readers of labelling tools' exports. A file that none of them takes is tried as a table.
-EXPORTS: dict[str, tuple[Callable[[Any, Path, PhotoIndex], list[Row] | None], ...]] = {
+EXPORTS: dict[str, tuple[Callable[[Any, Path, PhotoIndex], list[LabelRow] | None], ...]] = {
     ".json": (exports.coco, exports.label_studio, exports.labelme),
     ".xml": (exports.cvat, exports.pascal_voc),
     ".txt": (exports.yolo,),
@@ -31,7 +31,7 @@ LABEL_WORDS = re.compile(r"label|class|categor|annot|attributes|\btags?\b", re.I
 NO_LABEL = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 
-class Entry(NamedTuple):
+class LabelledPhoto(NamedTuple):
     """A labelled photo. `where` is the row that says so."""
 
     label: str
@@ -108,12 +108,12 @@ class LabelFiles:
                     labels.setdefault(paths[0], set()).add(row.label)
         return labels
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, LabelledPhoto]:
         """Each labelled photo with its class. Its split is what its row, its folder or the file's name says."""
         rows = [(file.path, row) for file in self.files for row in file.rows]
         spelling = _one_spelling([row.label for _, row in rows])
-        found: dict[str, Entry] = {}
-        absent: list[Entry] = []
+        found: dict[str, LabelledPhoto] = {}
+        absent: list[LabelledPhoto] = []
         for path, row in rows:
             if not (label := spelling[row.label]):
                 continue
@@ -122,12 +122,12 @@ class LabelFiles:
             photos = self.index.find(row.file, path)
             photos = [photo for photo in photos if self._folder_split(photo) == (split or "train")] or photos
             if not photos:
-                absent.append(Entry(label, split, f"{row.file} in {where}"))
+                absent.append(LabelledPhoto(label, split, f"{row.file} in {where}"))
                 continue
             check(
                 len(photos) == 1, f'"{row.file}" in {where} could be {" or ".join(photos[:2])}. Write its whole path.'
             )
-            entry = Entry(label, row.split or self._folder_split(photos[0]) or split, where)
+            entry = LabelledPhoto(label, row.split or self._folder_split(photos[0]) or split, where)
             earlier = found.get(photos[0], entry)
             check(
                 earlier.label == label,
@@ -138,7 +138,7 @@ class LabelFiles:
         self._report(found, absent)
         return dict(sorted(found.items()))
 
-    def _report(self, found: dict[str, Entry], absent: list[Entry]) -> None:
+    def _report(self, found: dict[str, LabelledPhoto], absent: list[LabelledPhoto]) -> None:
         if absent and self._walk.forbidden:
             raise forbidden(self._walk.forbidden[0])
         present, first = {entry.label for entry in found.values()}, self.files[0].path

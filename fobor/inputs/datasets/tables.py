@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fobor.errors import FoborError, check
-from fobor.inputs.datasets.index import Labels, PhotoIndex, Row
+from fobor.inputs.datasets.index import LabelRow, Labels, PhotoIndex
 from fobor.inputs.datasets.naming import split_of, words_in
 from fobor.inputs.photos.walk import forbidden, is_photo_name
 
@@ -137,7 +137,7 @@ def read_table(sheet: Sheet, path: Path, index: PhotoIndex) -> Labels | None:
         )
     rows = zip(files, labels, (f"row {number}" for number, _ in body), map(split_of, splits), strict=True)
     is_stated = any(_is_heading(heading, LABEL_HEADINGS[0]) for heading in headings)
-    return Labels(path, [Row(*row) for row in rows], is_stated)
+    return Labels(path, [LabelRow(*row) for row in rows], is_stated)
 
 
 def _photo_column(sheet: Sheet, path: Path, index: PhotoIndex) -> tuple[tuple[int, bool], int]:

@@ -15,7 +15,7 @@ from fobor.inputs.video.timeline import Timeline
 SHORTFALL = 0.2
 
 # A frame's number, and its seconds from the start.
-type Place = tuple[int, float]
+type Position = tuple[int, float]
 
 
 def open_file(path: str) -> Any:
@@ -92,14 +92,14 @@ class Clip:
         if last is not None and last.dts is not None:
             self.timeline.last_decoded = last.dts
 
-    def place(self, stamp: int | None, duration: int) -> Place | None:
+    def place(self, stamp: int | None, duration: int) -> Position | None:
         """Put the next frame on the timeline, and give its place if it is wanted."""
         timeline, before = self.timeline, self.timeline.seconds
         timeline.advance(stamp, duration)
         place = (timeline.number, timeline.seconds)
         return place if self.is_wanted(*place, before) else None
 
-    def frame(self, place: Place, decoded: Any) -> Frame:
+    def frame(self, place: Position, decoded: Any) -> Frame:
         pixels = picture(decoded, self.stream.sample_aspect_ratio, self.side)
         return Frame(self.path, place[0], round(place[1], 3), pixels)
 

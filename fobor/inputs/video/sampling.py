@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from fobor.inputs.video.clip import Clip, Place, is_damaged, open_file
+from fobor.inputs.video.clip import Clip, Position, is_damaged, open_file
 from fobor.inputs.video.frames import Frame, Gap
 
 # Codecs store a frame no further than this many packets from its place in time.
@@ -25,7 +25,7 @@ class UnforeseenError(Exception):
 
 def decode_wanted(clip: Clip) -> Iterator[Frame | Gap]:
     """Packets are held until a frame is wanted, and those before its keyframe are never decoded."""
-    codec, due, held, has_jumped = clip.stream.codec_context, dict[int, Place](), list[Any](), False
+    codec, due, held, has_jumped = clip.stream.codec_context, dict[int, Position](), list[Any](), False
 
     def decoded(packet: Any) -> Iterator[Frame]:
         nonlocal has_jumped
@@ -60,13 +60,13 @@ def decode_wanted(clip: Clip) -> Iterator[Frame | Gap]:
     yield from clip.ending(None)
 
 
-def _foreseen(clip: Clip) -> Iterator[tuple[Any, Place | None]]:
+def _foreseen(clip: Clip) -> Iterator[tuple[Any, Position | None]]:
     """Each packet, with its frame's place if that frame is wanted."""
     # The opening frames show where the clip starts, and whether each of its packets is one frame.
     with open_file(clip.path) as again:
         opening = [frame.pts for frame in islice(again.decode(again.streams[clip.stream.index]), REORDERING)]
     _expect(bool(opening) and None not in opening)
-    ahead, unplaced, places = deque[Any](), list[tuple[int, int]](), dict[int, Place | None]()
+    ahead, unplaced, places = deque[Any](), list[tuple[int, int]](), dict[int, Position | None]()
     latest, shown = -math.inf, iter(opening)
     for packet in chain(clip.packets(), [None]):
         if packet is not None:
