@@ -28,8 +28,9 @@ _WORST = (
 
 @dataclass(frozen=True)
 class Explanation:
-    """`terms` add up to the score. `patch_map` [P] is each patch's fit to the label's text, if the score has one.
+    """Why a bundle gave a photo its verdict.
 
+    `terms` add up to the score. `patch_map` [P] is each patch's fit to the label's text, if the score has one.
     `nearest` are the training photos and examples of unknowns that it is most like, if the bundle has a support set.
     """
 

@@ -30,9 +30,10 @@ class UnknownSet:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`truth` is each known photo's class, or None where its folder does not say. Rates are percentages.
+    """A bundle's results on known photos and on sets of unknown ones.
 
-    `min_accept` and `max_false_accept` are the shares that a release must meet, if any were given.
+    `truth` is each known photo's class, or None where its folder does not say. Rates are percentages. `min_accept` and
+    `max_false_accept` are the shares that a release must meet, if any were given.
     """
 
     known: list[Result]

@@ -14,6 +14,8 @@ from fobor.system.files import PathLike, file_digest
 
 @dataclass(frozen=True)
 class _Record:
+    """The content of previous.json: the manifest and the files before the last change."""
+
     manifest: Manifest
     files: list[str]
 

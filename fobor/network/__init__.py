@@ -1,1 +1,1 @@
-"""The encoder and the head, in torch. Imports no other part of fobor, and never open_clip."""
+"""The encoder and the head as torch modules. They need no open_clip, so that the PyTorch engine does not."""

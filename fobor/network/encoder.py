@@ -20,9 +20,10 @@ from fobor.network.views import Augmentation, Views
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """`size` is the plain view's side. The backbone sees that, or `reduced` pixels a side if given.
+    """All that is needed, besides its weights, to build an encoder again.
 
-    `quantised` names the int8 layers, made for `target`, and `folded` those whose input the layer before rescales.
+    `size` is the plain view's side. The backbone sees that, or `reduced` pixels a side if given. `quantised` names the
+    int8 layers, made for `target`, and `folded` those whose input the layer before rescales.
     """
 
     family: str

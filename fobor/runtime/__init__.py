@@ -1,1 +1,1 @@
-"""Bundles, photo loading, engines and the batch pipeline. Needs no torch."""
+"""Running a bundle: engines, the batcher, `Detector` and the feature store. Only the PyTorch engine needs torch."""

@@ -84,7 +84,10 @@ class _Stage:
 
 
 class Batcher:
-    """`window` is how many photos a caller should have under way to keep every decode worker and engine busy."""
+    """Decodes groups of photos and runs them on the engines, in two stages that overlap.
+
+    `window` is how many photos a caller should have under way to keep every decode worker and engine busy.
+    """
 
     def __init__(self, loader: Loader, engines: ServingPool) -> None:
         self.loader, self.engines = loader, engines

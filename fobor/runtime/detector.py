@@ -62,6 +62,8 @@ class ScoredBatch:
 
 
 class EngineChoice(NamedTuple):
+    """What the caller asked of the engines. It is kept, to start them again for a changed bundle."""
+
     device: str
     engine: str
     options: EngineOptions
@@ -69,7 +71,7 @@ class EngineChoice(NamedTuple):
 
 
 class LoadedBundle(NamedTuple):
-    """All that depends on the bundle. It is replaced as one, so no call meets two bundles."""
+    """A bundle with its decision rule and its running engines. They are replaced together, so no call mixes two."""
 
     bundle: Bundle
     rule: DecisionRule
@@ -81,7 +83,7 @@ class LoadedBundle(NamedTuple):
 
 
 class _FailedLoad(NamedTuple):
-    """`stamp` is the state of the folder's files at the time, and `pause` how long to wait if they stay so."""
+    """A reload that failed. `stamp` is the state of the files then, and `pause` how long to wait if they stay so."""
 
     cause: str
     stamp: object
@@ -137,7 +139,7 @@ class Detector:
         return nullcontext(bundle)
 
     def _load(self, bundle: Bundle, running: LoadedBundle | None = None) -> LoadedBundle:
-        """The `running` engines are kept if they compute the same, as they do after a change of threshold."""
+        """Start engines for a bundle. The `running` ones are kept if the graph is the same, as after `calibrate`."""
         check(
             bundle.inspects or not self.where,
             f"{bundle.folder} does not look at each patch, so it can't say where. Export it with --inspect.",

@@ -18,7 +18,7 @@ NOT_FINITE = "its score is not finite. Export with --precision fp32."
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """`label` is the best class, for an unknown photo too. A higher `score` is more known.
+    """The answer for one photo. `label` is the best class, for an unknown photo too. A higher `score` is more known.
 
     `percentile` is the share of known photos, 0 to 100, that score lower. `top` holds the best classes with their
     probabilities, if more than one was asked for. An error has only its `path`, `error` and `revision`.

@@ -71,10 +71,11 @@ class Sign:
 
 
 class DriftMonitor:
-    """`alarm` says how recent photos have drifted, and is empty while they have not.
+    """Watches a run's scores and light for the signs of drift.
 
-    A `live` source's photos come in the order of time, so they are judged by a moving window, and an alarm is logged.
-    A folder's order means nothing, so its photos are judged together.
+    `alarm` says how recent photos have drifted, and is empty while they have not. A `live` source's photos come in the
+    order of time, so they are judged by a moving window, and an alarm is logged. A folder's order means nothing, so its
+    photos are judged together.
     """
 
     def __init__(self, live: bool) -> None:

@@ -81,7 +81,7 @@ def foreign(path: Path, lack: str = "") -> FoborError:
 
 @dataclass
 class Format:
-    """Reading a file takes on its layout, and notes how it ends.
+    """Reads and writes one file. After a read, new rows are written in the layout that the file was found in.
 
     `unfinished` is then a last row that fobor was stopped in the middle of, and `line_end` what a last line lacks.
     """

@@ -14,7 +14,10 @@ PRUNE_FILES = 1000
 
 
 class _FileState(NamedTuple):
-    """What the rows last said of a file. For a video, `frames` has a bit for each frame with a row."""
+    """What the rows last said of a file. A photo's `fingerprint` covers its size and score, but not its time.
+
+    For a video, `frames` has a bit for each frame with a row, and `gaps` has the seconds of its error rows.
+    """
 
     stamp: str
     fingerprint: int = 0

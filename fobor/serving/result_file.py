@@ -96,7 +96,7 @@ class ResultFile:
         yield from (record for record in self._appended() if not (present and _take(present, record.values)))
 
     def _appended(self) -> Iterator[Record]:
-        """The rows of the file that is appended to. Reading them takes on its layout."""
+        """The rows of the file that is appended to. New rows are then written in the layout that these have."""
         self._format, self._read_at = _format(self.path, self._names), stamp_of(self.path)
         yield from (each for each in (_records(self.path, self._format) if self.path.exists() else ()) if each.values)
 

@@ -27,7 +27,7 @@ class EarlierRows:
             self._alike.setdefault(_as_a_spreadsheet_sees(name), []).append(name)
 
     def check_run(self, run: str, columns: Sequence[str], endless: bool) -> None:
-        """Refuse a file that this run can't continue. One row of the same bundle and options vouches for it."""
+        """Refuse a file that this run can't continue. It needs one row that the same bundle and options made."""
         needed, record = {*columns} & {*FRAME_COLUMNS, *WHERE_COLUMNS}, None
         for record in self._records():
             earlier, names = str(record.values["run"]).strip(), record.values.keys()

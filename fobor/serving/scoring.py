@@ -81,8 +81,8 @@ def score(detector: Detector, captures: Iterable[Capture]) -> Iterator[Batch]:
 
     run = ""
     for scored in chain(detector.score(photos(), settled=True, bgr=False), [None]):
-        judge = scored or detector
-        run, outcomes = run or run_id(judge.bundle, judge.rule), []
+        scorer = scored or detector  # the last turn has no batch, and gives the rows of any errors that still wait
+        run, outcomes = run or run_id(scorer.bundle, scorer.rule), []
         answers = deque(zip(detector.results(scored), scored.failures, strict=True) if scored else ())
         while waiting and (answers or waiting[0].error):
             capture = waiting.popleft()

@@ -51,8 +51,8 @@ def _output_folder(row: Row) -> str:
 class Sorter:
     """Files each row's photo or frame in the output folder of its verdict and class, unless it is there already.
 
-    A photo whose verdict has changed leaves its old folder. A hidden file, the mark, lists what fobor has placed, so
-    that a photo that a person has moved stays where they put it.
+    A photo whose verdict has changed leaves its old folder. A hidden file in the root, the mark, lists what fobor has
+    placed, so that a photo that a person has moved stays where they put it.
     """
 
     def __init__(self, root: Path, mode: str, dry_run: bool) -> None:
@@ -111,13 +111,14 @@ class Sorter:
                 target.unlink()
 
         names = _names(path)
+        # Look for earlier copies under every name that it may have been given. Strays are those in other folders.
         used = [*islice(names, 2), *takewhile(self._index.__contains__, names)]
         places = [(at, name) for name in used for at in {folder, *self._index.get(name, ())}]
         copies = [(at, name) for at, name in places if _is_copy(self.root / at / name, source)]
         strays = [(at, name) for at, name in copies if not self._is_same_folder(at, folder)]
         if not all(self._index[name][at] for at, name in strays):
-            return
-        if strays == copies:
+            return  # a person has moved it
+        if strays == copies:  # none is in the right folder yet
             self._put(path, folder, next(name for name in _names(path) if self._is_free(folder, name)), place)
         for at, name in strays:
             if (self.root / at).resolve() / name not in (source, Path(path).parent.resolve() / Path(path).name):

@@ -25,7 +25,7 @@ IDLE_SECONDS = 0.5
 
 
 class Inputs:
-    """`has_frames` says that there can be videos or cameras among them. Setting `stop` ends every source."""
+    """A run's inputs. `has_frames` says that videos or cameras can be among them. Setting `stop` ends every source."""
 
     def __init__(
         self,

@@ -15,8 +15,9 @@ from fobor.system.progress import progress
 
 @dataclass
 class Summary:
-    """`verdicts` counts the rows, of which `resumed` were there already. `skipped` are files that are not photos.
+    """What a run did.
 
+    `verdicts` counts the rows, of which `resumed` were there already. `skipped` are files that are not photos.
     `cameras` counts their `dropped` frames and `reconnections`. `drift` says how the photos have drifted, if they have.
     """
 

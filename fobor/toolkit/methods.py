@@ -31,9 +31,10 @@ def _forced(batch: LossInputs, settings: Settings) -> Tensor:
 
 @dataclass(frozen=True)
 class Method:
-    """`class_loss` is None where nothing is tuned, and `published` has the settings in which the method differs.
+    """A way of tuning prompts.
 
-    A `self_calibrated` method weighs each patch's entropy by the probability of the photo's true class.
+    `class_loss` is None where nothing is tuned, and `published` has the settings in which the method differs. A
+    `self_calibrated` method weighs each patch's entropy by the probability of the photo's true class.
     """
 
     class_loss: Callable[[LossInputs, Settings], Tensor] | None = None

@@ -39,7 +39,7 @@ class Shot:
 
 @dataclass(frozen=True)
 class ModelManifest:
-    """`preprocessing` has the margin that the copies were kept with."""
+    """The content of model.json. `preprocessing` has the margin that the copies were kept with."""
 
     classes: tuple[str, ...]
     words: tuple[str, ...]

@@ -20,9 +20,10 @@ TEXTLESS = ("features", "classifier")
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """`settings` change the recipe's by name. `prompts` is a research program's checkpoint, used in place of tuning.
+    """The keywords of `train`.
 
-    A `method`, `backbone` or `size` that is not given is filled in from the other options.
+    `settings` change the recipe's by name. `prompts` is a research program's checkpoint, used in place of tuning. A
+    `method`, `backbone` or `size` that is not given is filled in from the other options.
     """
 
     method: str = ""

@@ -47,8 +47,8 @@ class PaddedTextEncoder(TextEncoder):
         for index, block in enumerate(self.blocks):
             queries, keys, values = _project(block, x)
             yield torch.cat([keys, values], -1)
-            asking = slice(-1 if index == len(self.blocks) - 1 else 0, None)
-            x = _finish(block, x[:, asking], attend(queries[:, asking], keys, values, block.attn.num_heads))
+            queried = slice(-1 if index == len(self.blocks) - 1 else 0, None)
+            x = _finish(block, x[:, queried], attend(queries[:, queried], keys, values, block.attn.num_heads))
         yield x
 
     def _words_only(self, prompts: Sequence[Prompt], start: Tensor, learned: Tensor | None) -> Tensor:

@@ -56,6 +56,8 @@ class Texts:
 
 @dataclass(frozen=True)
 class Tuner:
+    """Tunes the prompts' context vectors by a method's loss."""
+
     prompts: Prompts
     texts: Texts
     method: Method

@@ -11,9 +11,10 @@ PAD = 0
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`encode` gives the tokens of a sentence's first words, and `follow` those of later ones.
+    """A text encoder's tokeniser.
 
-    A sentence lies between the tokens `start` and `end`. `words` yields the whole-word tokens, the commonest first.
+    `encode` gives the tokens of a sentence's first words, and `follow` those of later ones. A sentence lies between the
+    tokens `start` and `end`. `words` yields the whole-word tokens, the commonest first.
     """
 
     encode: Callable[[str], list[int]]

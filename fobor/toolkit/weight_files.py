@@ -38,7 +38,7 @@ class WeightFile:
         self.path, self.content = Path(path), _read(path)
 
     def state(self, anchors: Collection[str]) -> dict[str, Tensor]:
-        """The tensors of the model that has one of the keys `anchors`, without the prefixes that wrappers added."""
+        """The model's tensors, without the prefixes that wrappers added. `anchors` are keys that it is known by."""
         for tensors in _states(self.content):
             state = {key.replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}  # from torch.compile
             prefixes = {key.removesuffix(end) for key in state for end in anchors if f".{key}".endswith(f".{end}")}

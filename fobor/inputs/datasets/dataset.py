@@ -32,7 +32,10 @@ class Listed:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`photos` are known ones. `unknown` are examples of unknowns, from a folder or a label of that name."""
+    """The files to train on.
+
+    `photos` are known ones. `unknown` are examples of unknowns, from a folder or a label of that name.
+    """
 
     root: Path
     classes: tuple[str, ...]

@@ -12,7 +12,7 @@ from fobor.inputs.datasets.naming import beside_split, class_name, find_class, i
 from fobor.inputs.photos.walk import SORTED_MARK, Walk, forbidden, is_passed_over, is_photo_name, may_be_folder
 from fobor.system.progress import log
 
-# A wrapper may hold a cover picture or two. A folder with more photos of its own is a class.
+# A folder that wraps a data set may hold a cover picture or two. A folder with more photos of its own is a class.
 STRAY_PHOTOS = 2
 # What the one class of an inspection data set is called. Its subfolders are not classes.
 NORMAL_NAMES = {"good", "ok", "normal", "pass"}
@@ -27,7 +27,7 @@ class NoClassesError(FoborError):
 
 @dataclass
 class Layout:
-    """`train` and `val` can hold a class called unknown. `val_source` is a split that is still to be read."""
+    """Where each class's photos are, those called unknown included. `val_source` is a split that is not read yet."""
 
     root: Path
     train: Classes

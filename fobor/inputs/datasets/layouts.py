@@ -29,8 +29,10 @@ def find_layout(source: Path, expected: Sequence[str] = ()) -> Layout:
     labels = LabelFiles(source)
     names = [name for name, paths in layout.train.items() if not is_unknown(name) and has_photos(paths[0])]
     # An export may keep all its photos in one folder, or in one for each day. Such a name is no evidence of a class.
-    says_little = len(names) == 1 or all(map(is_session, names))
-    is_trusted = not says_little or all(name.lower() in NORMAL_NAMES or find_class(name, expected) for name in names)
+    has_no_real_names = len(names) == 1 or all(map(is_session, names))
+    is_trusted = not has_no_real_names or all(
+        name.lower() in NORMAL_NAMES or find_class(name, expected) for name in names
+    )
     if not is_trusted:
         labels.check_readable()
     if not labels.files:
@@ -42,7 +44,7 @@ def find_layout(source: Path, expected: Sequence[str] = ()) -> Layout:
         return layout
     first = labels.files[0].path
     check(
-        says_little,
+        has_no_real_names,
         f"{first} and the folders in {layout.root} give different classes. To use the folders, move the labels away. "
         + (f"To use the labels, pass {first}." if len(labels.files) == 1 else "To use the labels, merge the folders."),
     )

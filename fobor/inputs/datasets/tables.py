@@ -26,7 +26,7 @@ FILE_HEADING = r"(file|image|img|photo|picture)?(file)?(name|path|id)?"
 SPLIT_HEADING = r"(data)?(split|set)|subset|partition|usage"
 # A fraction, a date, coordinates or a checksum.
 MEASUREMENT = r"-?\d+[.,]\d*[1-9]\d*|\d{1,4}[-/.]\d\d?[-/.]\d{2,4}.*|(-?[\d.]+[, ]+){3}.*|[0-9a-f]{32,}"
-# A column with no telling heading is not one of labels if it has more rows than this and no value twice.
+# A column with no telling heading holds no labels if it has more rows than this and no value twice.
 MOST_LONE_LABELS = 20
 
 type Cells = list[str]
@@ -171,7 +171,7 @@ def _label_column(columns: list[tuple[str, Cells]]) -> Cells:
 
 
 def _may_be_labels(cells: Cells, is_alone: bool) -> bool:
-    """With no heading to go by, this rules out measurements, and values that are each a row's own."""
+    """Whether a column with no telling heading could hold labels. Measurements and row numbers could not."""
     is_row_number = not is_alone and all(map(str.isdigit, cells))
     if len(set(cells)) == len(cells) and (is_row_number or len(cells) > MOST_LONE_LABELS):
         return False

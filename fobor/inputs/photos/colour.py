@@ -52,7 +52,7 @@ TRANSFERS: dict[int, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def to_srgb(image: Image.Image, info: dict[Any, Any]) -> Image.Image:
-    """`info` is that of the image as it was opened. Transparent parts are laid over white."""
+    """The image in sRGB, with transparent parts laid over white. `info` is that of the image as it was opened."""
     profile, codes = info.get("icc_profile"), info.get("nclx_profile")
     alpha = None
     if image.has_transparency_data:

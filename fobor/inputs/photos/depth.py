@@ -65,7 +65,7 @@ def settle(extents: Sequence[Extent]) -> Levels:
 
 
 def eight_bits(values: np.ndarray, levels: Levels, stated_white: int | None = None) -> np.ndarray:
-    """`stated_white` is the first value past white, where the file gives its depth."""
+    """Scale deep pixels to uint8. `stated_white` is the first value past white, where the file gives its depth."""
     if is_unit_float(values):
         return (values * 255).round().astype(np.uint8)
     check(values.dtype.kind != "f" or bool(np.isfinite(values).all()), "some of its pixel values are not numbers")

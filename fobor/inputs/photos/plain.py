@@ -37,8 +37,10 @@ class Geometry(NamedTuple):
 
 
 class PlainJpeg(NamedTuple):
-    """A JPEG whose first picture ends after `length` bytes. A file is read again when its turn comes, since
-    thousands of photos may be waiting, and `stamp` tells whether it is still the same."""
+    """A JPEG that a GPU may decode, whose first picture ends after `length` bytes.
+
+    Thousands may be waiting, so a file is read again when its turn comes. `stamp` tells whether it is still the same.
+    """
 
     source: str | bytes
     length: int

@@ -26,9 +26,10 @@ TLS_REMEDY = " A certificate that the camera made itself is refused, unless the 
 
 
 class Cameras:
-    """`counts` has the frames that were `dropped` for coming faster than they were taken, and the `reconnections`.
+    """Reads some cameras, and connects again to any that breaks off.
 
-    A source that gives no picture at first is an error, since its address is the likely cause.
+    `counts` has the frames that were `dropped` for coming faster than they were taken, and the `reconnections`. A
+    source that gives no picture at first is an error, since its address is the likely cause.
     """
 
     def __init__(self, sources: Sequence[str], side: float, every: float | None) -> None:
@@ -106,7 +107,7 @@ def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generato
     """The frames of one connection, each with its pixels' aspect. It raises the cause when the connection breaks.
 
     FFmpeg's own timeout misses a stalled device, and a camera that still sends sound. So it runs on a thread that can
-    be left behind. `frozen` holds the checksum of a picture that stands still, which is blamed once until it moves.
+    be left behind. `frozen` holds the checksum of a picture that stands still, which is reported only once.
     """
     news, abandoned = queue.SimpleQueue[Any](), threading.Event()
     threading.Thread(target=_decode, args=(source, news.put, abandoned), daemon=True).start()

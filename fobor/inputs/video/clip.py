@@ -24,7 +24,7 @@ def open_file(path: str) -> Any:
 
 
 class Clip:
-    """`is_wanted` is given a frame's number, its seconds and those of the frame before."""
+    """An open video file. `is_wanted` is given a frame's number, its seconds and those of the frame before."""
 
     def __init__(self, path: str, container: Any, side: float, is_wanted: Callable[[int, float, float], bool]) -> None:
         self.av, self.path, self.container, self.side, self.is_wanted = import_av(), path, container, side, is_wanted

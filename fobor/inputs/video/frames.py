@@ -21,7 +21,7 @@ BT2020_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.008
 
 
 class Frame(NamedTuple):
-    """`number` counts a source's frames from 0, and `seconds` from its start. `time` is a live frame's, in UTC."""
+    """A decoded frame. `number` and `seconds` count from its source's start. `time` is a camera frame's, in UTC."""
 
     path: str
     number: int

@@ -9,7 +9,7 @@ LEAP = 10
 
 @dataclass
 class Timeline:
-    """It is given frames in the order that they are shown. `number`, `seconds` and `end` are those of the latest.
+    """Numbers and times frames, in the order that they are shown. `number`, `seconds` and `end` are the latest one's.
 
     `tick` is the clock's unit in seconds, and `rate` the usual number of frames a second.
     """

@@ -14,8 +14,9 @@ from fobor.network.transformer import Block, attend
 
 
 class PatchTransformer(Backbone):
-    """`merges` pairs the index of a block with the number of groups that it merges the patch tokens into.
+    """A ViT's patch embedding and blocks.
 
+    `merges` pairs the index of a block with the number of groups that it merges the patch tokens into.
     `merge_sharpness` is that of the softmax by which tokens join groups. `lead` counts the class tokens, 1 or 0.
     """
 
@@ -68,7 +69,7 @@ class PatchTransformer(Backbone):
         bias = None
         for index, block in enumerate(list(self.blocks)[:count]):
             assert isinstance(block, Block)
-            if index in self.merges:  # the groups ask, and the tokens that they were made from answer
+            if index in self.merges:  # the queries are merged, and attend to the tokens as they were before
                 queries, keys, values = block.project(x)
                 groups = regroup(groups, x, self.likeness(x, keys), self.merges[index], self.merge_sharpness, self.lead)
                 x = block.finish(groups.merge(x), attend(groups.merge(queries), keys, values, self.heads, bias))

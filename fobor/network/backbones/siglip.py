@@ -19,7 +19,7 @@ class Siglip(PatchTransformer):
     """
 
     lead = 0
-    # Its position embeddings are not smooth, so a blend of two stands for no place.
+    # Its position embeddings are not smooth, so the nearest one is taken and none are blended.
     resampling: ClassVar[dict[str, Any]] = {"mode": "nearest-exact"}
 
     def __init__(self, width: int, heads: int, hidden: int, eps: float, **options: Any) -> None:

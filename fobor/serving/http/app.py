@@ -41,7 +41,10 @@ def _json(content: object, status: int = 200) -> Response:
 
 
 class Service:
-    """`waiting` counts the photos that have arrived whole and have not been answered yet."""
+    """The routes and their metrics.
+
+    `waiting` counts the photos that have arrived whole and have not been answered yet.
+    """
 
     def __init__(self, detector: Detector, token: str | None, max_bytes: int, max_queue: int) -> None:
         self.detector, self.token, self.uploads, self.max_queue = detector, token, Uploads(max_bytes), max_queue

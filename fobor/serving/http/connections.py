@@ -36,7 +36,7 @@ class Transfer:
 
 
 class Server(uvicorn.Server):
-    """`count` connections are open. On those in `waiting`, it is the client's turn to send or to read."""
+    """uvicorn's server, with a `count` of open connections. Those in `waiting` wait for the client to send or read."""
 
     def __init__(self, app: ASGIApp) -> None:
         protocol: Any = partial(Connection, self)
