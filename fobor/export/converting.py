@@ -37,7 +37,7 @@ def save_encoder(
         len(known[0]),
     )
     if PRECISIONS[precision].quantised:
-        # The probe's patterns widen the ranges for photos unlike the known ones.
+        # The self-test's patterns widen the ranges for photos unlike the known ones.
         photos = np.concatenate([known[: max(1, RANGE_VIEWS // views)], self_test_pixels(side)])
         batches = np.array_split(photos, -(-len(photos) * views // 4))
         encoder = Encoder(*quantise(encoder, progress(batches, "Measuring ranges", "batches"), target))

@@ -24,7 +24,7 @@ from fobor.export.options import ExportOptions
 from fobor.export.parity import Trial, run_encoder
 from fobor.export.plan import Plan, make_plan
 from fobor.export.sources import Sources
-from fobor.export.token_merging import MEASURED_PHOTOS, with_less_work
+from fobor.export.token_merging import MEASURED_PHOTOS, with_token_merging
 from fobor.head.forward import Head
 from fobor.inputs.photos.walk import Walk
 from fobor.network.encoder import Encoder
@@ -63,7 +63,7 @@ def export_bundle(model: PathLike, output: PathLike, **keywords: Any) -> Bundle:
     sources = Sources.of(opened, plain.preprocessing, Walk(options.unknown), most)
     with BUNDLES.locked(output):
         inheritance = Inheritance.at(output, opened.id, options)
-        light = with_less_work(plain, [sources.pixels(row.key) for row in sources.known(MEASURED_PHOTOS)])
+        light = with_token_merging(plain, [sources.pixels(row.key) for row in sources.known(MEASURED_PHOTOS)])
         # --fast is a loss that the user chose, so there the check is only of the precision.
         reference = light if options.fast else plain
         attempts = [(reference, precision) for precision in plain.precisions]
@@ -178,11 +178,11 @@ class _Export:
         return refits[best]
 
     def _check_graph(self, encoder: Graph, fitted: Fit, pixels: np.ndarray, features: Outputs) -> float:
-        """Run the probe through the composed graph and through PyTorch. Returns the probe's tolerance."""
+        """Run the self-test through the composed graph and through PyTorch. Returns its tolerance."""
         precision, calibration, expected = PRECISIONS[self.precision], fitted.calibration, fitted.head(features)
         exact = fitted.head(joined(run_encoder(Encoder(self.plan.encoder, self.plan.weights), pixels)))
         drift = float(np.abs(expected["score"] - exact["score"]).max())
-        # Where very few photos are held out, the probe's own spread is the better measure.
+        # Where very few photos are held out, the self-test's own spread is the better measure.
         own = float(exact["score"].std()) if calibration.photos < 10 else 0.0
         spread = max(float(np.std(calibration.scores)), own, 1e-4 * abs(calibration.threshold), 1e-12)
         if precision.exact and not drift <= EXACT_DRIFT * spread:

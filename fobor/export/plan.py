@@ -143,7 +143,7 @@ def _flatters(tensors: Arrays) -> bool:
 
 def _scores(options: ExportOptions, tensors: Arrays, outputs: tuple[str, ...], classes: int) -> tuple[str, ...]:
     def usable(name: str) -> bool:
-        return bool(SCORES[name].terms_for(tensors, outputs)) and (classes > 1 or not SCORES[name].needs_rivals)
+        return bool(SCORES[name].terms_for(tensors, outputs)) and (classes > 1 or not SCORES[name].needs_other_classes)
 
     if options.score == "auto":
         names = tuple(filter(usable, SCORES))

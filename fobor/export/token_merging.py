@@ -43,7 +43,7 @@ FAST_GROUP_SHARE = 0.82
 MEASURED_PHOTOS = 16
 
 
-def with_less_work(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
+def with_token_merging(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
     """The plan with its `merging` done, unless that was to be free and is not on the `known` photos."""
     if plan.merging == "none":
         return plan

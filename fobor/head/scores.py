@@ -29,7 +29,7 @@ class Score:
         return usable if usable == self.terms and {"projection", "text"} & set(tensors) else ()
 
     @property
-    def needs_rivals(self) -> bool:
+    def needs_other_classes(self) -> bool:
         """Whether it is a softmax over classes, which with one class is always 1."""
         return all(TERMS[name].discriminates for name in self.terms)
 

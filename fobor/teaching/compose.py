@@ -14,10 +14,10 @@ from fobor.head.spec import Arrays
 from fobor.head.tracing import trace
 
 
-def compose(folder: Path, encoder: Path, head: Head, probe_pixels: np.ndarray, probe_features: Arrays) -> None:
-    """Write the head's files, the served graph and its probe, in `folder`. `encoder` is the encoder's graph."""
+def compose(folder: Path, encoder: Path, head: Head, pictures: np.ndarray, features: Arrays) -> None:
+    """Write the head's files, the served graph and its self-test of `pictures`, whose `features` are given."""
     (folder / files.HEAD_WEIGHTS).write_bytes(save({name: np.ascontiguousarray(x) for name, x in head.tensors.items()}))
-    graph = trace(head, probe_features)
+    graph = trace(head, features)
     places = tensor_places(folder / files.HEAD_WEIGHTS)
     for tensor in graph.initializer:
         if (place := places.get(tensor.name.removeprefix("head."))) and np.prod(tensor.dims) > 1:
@@ -34,8 +34,8 @@ def compose(folder: Path, encoder: Path, head: Head, probe_pixels: np.ndarray, p
     whole.graph.output.extend(graph.output)
     (folder / files.GRAPH).write_bytes(whole.SerializeToString())
 
-    outputs = head(probe_features)
-    (folder / files.SELF_TEST).write_bytes(save({INPUT: probe_pixels, **{name: outputs[name] for name in SERVED}}))
+    outputs = head(features)
+    (folder / files.SELF_TEST).write_bytes(save({INPUT: pictures, **{name: outputs[name] for name in SERVED}}))
 
 
 def tensor_places(path: Path) -> dict[str, tuple[int, int]]:

@@ -26,7 +26,7 @@ def reduced(model, **options):
     opened = Model.open(model)
     plan = make_plan(opened, ExportOptions(**options))
     known = np.stack([opened.pixels(shot, plan.preprocessing.margin) for shot in opened.manifest.shots[::2]])
-    return token_merging.with_less_work(plan, known).encoder
+    return token_merging.with_token_merging(plan, known).encoder
 
 
 @pytest.mark.parametrize("options", [{"all_patches": True}, {"precision": "fp32"}, {"score": "gl-mcm"}], ids=str)
@@ -63,7 +63,7 @@ def test_merging_is_free_for_real_clip_on_real_photos(model):
     clip = load_clip("ViT-B-16", "openai")
     plan = replace(make_plan(Model.open(model), ExportOptions()), encoder=clip.spec, weights=clip.weights)
     with torch.no_grad():
-        light = token_merging.with_less_work(plan, np.stack([clip.preprocessing.load(photo) for photo in photos]))
+        light = token_merging.with_token_merging(plan, np.stack([clip.preprocessing.load(photo) for photo in photos]))
     assert light.encoder.options["merges"] == [(6, 160), (7, 128), (9, 80)]
 
 
