@@ -54,7 +54,8 @@ class _Commands(click.Group):
 def main(quiet: bool) -> None:
     """Name the classes you care about from a few photos of each, and say "unknown" for all else."""
     # As Python exits it searches every loaded library for garbage, which is a tenth of a short run. This spares that.
-    atexit.register(gc.freeze)
+    # PyTorch's libraries need that search, or they report leaks.
+    atexit.register(lambda: "torch" in sys.modules or gc.freeze())
 
 
 for _command in (

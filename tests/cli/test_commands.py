@@ -83,3 +83,11 @@ def test_a_missing_extra_names_the_line_to_type(task):
 
 def test_completion(cli):
     assert "_FOBOR_COMPLETE=zsh_complete" in cli("completion", "zsh").stdout
+
+
+def test_a_command_that_has_loaded_pytorchs_compiler_ends_quietly():
+    pytest.importorskip("triton")
+    assert (
+        run_python("import torch._dynamo, triton, fobor.cli; fobor.cli.main(['undo', 'absent'])").stderr.count("\n")
+        == 1
+    )
