@@ -46,7 +46,7 @@ class Parity:
     @property
     def holds(self) -> bool:
         suffers = self.worse - self.better > SIGNIFICANCE * math.sqrt(self.worse + self.better)
-        return not suffers and self.changed <= MOST_CHANGED * self.photos
+        return not suffers and self.changed - self.better <= MOST_CHANGED * self.photos
 
     def __str__(self) -> str:
         return (
