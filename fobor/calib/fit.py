@@ -29,7 +29,7 @@ class Fit:
 
     The `known` photos set the threshold. `outliers` do not seem to belong to their class, and those `set_aside` are not
     learned. `repeats` are validation photos that copy training photos. A row with no weight could not be held out.
-    `raised` says that the threshold had to rise above the goal's, to turn the synthetic pictures away.
+    No threshold lies below `floor`, which turns the synthetic pictures away.
     """
 
     head: Head
@@ -40,12 +40,16 @@ class Fit:
     outliers: np.ndarray
     set_aside: np.ndarray
     repeats: np.ndarray
-    raised: bool
+    floor: float
+
+    @property
+    def raised(self) -> bool:
+        """Whether the threshold had to rise above the goal's."""
+        return self.calibration.threshold <= self.floor
 
     @property
     def examples(self) -> np.ndarray:
-        """A mask of the examples of unknowns."""
-        return self.support.photos(Role.UNKNOWN)
+        return self.support.examples
 
     def passes(self, classes: tuple[str, ...]) -> np.ndarray:
         return self.calibration.passes(self.scores, classes)
@@ -86,7 +90,7 @@ def fit(
             # Photos that were taught since have their say too, for these were chosen before they were needed.
             known, source = chosen | known & (support.lessons > support.lessons[chosen].max()), name
             break
-    unknown = unknown or scores[support.photos(Role.UNKNOWN)]
+    unknown = unknown or scores[support.examples]
     # Blank frames and noise never pass. That binds only for a threshold that is a guess, or an extreme goal.
     synthetic = scores.values[support.photos(*SYNTHETIC_ROLES) & head.learns]
     floor = synthetic.max(initial=-np.inf) + SYNTHETIC_MARGIN * scores.values[known].std()
@@ -94,17 +98,7 @@ def fit(
     if source == "views":
         calibration = replace(calibration, photos=len(np.unique(validation.groups[known])))
     set_aside = _set_aside(support, outliers, keep_outliers)
-    return Fit(
-        head,
-        calibration,
-        support,
-        scores,
-        known,
-        outliers,
-        set_aside,
-        validation.repeats,
-        calibration.threshold <= floor,
-    )
+    return Fit(head, calibration, support, scores, known, outliers, set_aside, validation.repeats, float(floor))
 
 
 def scores_of(head: Head, support: Support) -> Scores:

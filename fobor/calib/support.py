@@ -21,6 +21,8 @@ MAX_PHOTOS_A_CLASS = 512
 MAX_BYTES = 128 * 10**6
 # The numbers of a photo's augmented views: crops in other light, and the photo turned or mirrored.
 CROPS, TURNS = (1, 2, 3), (4, 5, 6)
+# The `correction` of an example of an unknown that the bundle labelled itself. Such rows are the first to make way.
+GUESSED = -1
 
 
 class Role(IntEnum):
@@ -40,7 +42,7 @@ class Entry(NamedTuple):
     """One row of a support set. `key` names a photo's pixels, and `view` is 0 for the photo itself.
 
     `lesson` counts the calls of `teach` up to the one that brought the photo, and is 0 for those from the model.
-    A `correction` is a taught photo that the bundle got wrong until then.
+    A `correction` of 1 marks a taught photo that the bundle got wrong until then, or that it was in doubt about.
     """
 
     key: str
@@ -100,6 +102,15 @@ class Support:
     def photos(self, *roles: Role) -> np.ndarray:
         """A mask of the photos in these roles, without their augmented copies."""
         return np.isin(self.roles, roles) & (self.views == 0)
+
+    @property
+    def guessed(self) -> np.ndarray:
+        return self.corrections == GUESSED
+
+    @property
+    def examples(self) -> np.ndarray:
+        """A mask of the examples of unknowns that a person gave. Guessed ones are no measure of how many pass."""
+        return self.photos(Role.UNKNOWN) & ~self.guessed
 
     @property
     def crops(self) -> np.ndarray:

@@ -52,7 +52,7 @@ class LessonCheck:
         """Both thresholds are set for the same `goal`, so that only the lesson is judged."""
         rows = _rows_in_both(before, after)
         known = before.fit.known[rows[0]]
-        examples = before.fit.support.roles[rows[0]] == Role.UNKNOWN
+        examples = before.fit.examples[rows[0]]
         shared = [name for name in before.classes if name in after.classes]
         counts = []
         for side, own in zip((before, after), rows, strict=True):
@@ -65,7 +65,8 @@ class LessonCheck:
 
         fit = after.fit
         new, clearances = (fit.support.lessons == lesson) & (fit.support.views == 0), _clearances(after, goal)
-        shows_unknowns = (new & fit.examples).any() and np.median(clearances[new & fit.examples]) < 0
+        unknown = new & (fit.support.roles == Role.UNKNOWN)
+        shows_unknowns = unknown.any() and np.median(clearances[unknown]) < 0
         gaps = CrossValidation(fit.support).gaps
         is_old_class = np.isin((*after.classes, ""), shared)[fit.support.labels]
         usual = np.median(earlier) if len(earlier := gaps[~new & (gaps > 0)]) else np.inf
@@ -127,6 +128,7 @@ def _far_scores(side: Refit, classes: list[str]) -> np.ndarray:
 
 def _doubtful(fit: Fit, clearances: np.ndarray, new: np.ndarray) -> tuple[str, ...]:
     """Those of the `new` rows that get a wrong answer when held out, the worst first, or failing that, all of them."""
-    doubt = np.where(fit.examples, clearances, -clearances)
-    wrong = new[(doubt > 0)[new] | (fit.outliers | ~fit.examples & (fit.scores.labels != fit.support.labels))[new]]
+    unknown = fit.support.roles == Role.UNKNOWN
+    doubt = np.where(unknown, clearances, -clearances)
+    wrong = new[(doubt > 0)[new] | (fit.outliers | ~unknown & (fit.scores.labels != fit.support.labels))[new]]
     return tuple(fit.support.names[sorted(wrong if len(wrong) else new, key=lambda row: -doubt[row])])

@@ -87,7 +87,7 @@ def refit(support: Support, head: Head, classes: tuple[str, ...], goal: Goal, **
 
 def inherited_goal(earlier: Calibration, support: Support) -> Goal:
     """The goal of an earlier fit. Calibrate keeps no unknown photos, so a goal that it set by them may change."""
-    if earlier.max_false_accept and support.photos(Role.UNKNOWN).sum() < FEWEST_OBSERVATIONS:
+    if earlier.max_false_accept and support.examples.sum() < FEWEST_OBSERVATIONS:
         log.info(
             "The bundle keeps too few examples of unknowns for --max-false-accept, so the threshold goes on passing "
             "%.0f%% of known photos. Teach it such examples, or calibrate it again.",

@@ -12,7 +12,7 @@ from fobor.calib.calibration import Goal
 from fobor.calib.cross_validation import CrossValidation
 from fobor.calib.fit import scores_of
 from fobor.calib.observations import group_copies
-from fobor.calib.support import Role, Support
+from fobor.calib.support import GUESSED, Role, Support
 from fobor.head.spec import UNKNOWN
 from fobor.teaching.summary import describe
 from tests.calib.worlds import World
@@ -196,3 +196,12 @@ def test_a_support_set_is_stored_whole_and_stays_within_its_limits(tmp_path, mon
         False,
         [10, 10],
     )
+
+
+def test_guessed_examples_are_learned_but_are_not_counted_as_a_measure():
+    world = World(4, spread=1.2)
+    training, others = world.training(16), world.photos(np.full(220, 5))
+    guessed = world.support(others[:20], UNKNOWN, Role.UNKNOWN, lesson=1, correction=GUESSED)
+    plain, taught = world.fit(training), world.fit(training + guessed)
+    assert world.passing(taught, others[20:]) < world.passing(plain, others[20:])
+    assert (taught.calibration.unknown_photos, taught.examples.sum()) == (0, 0)
