@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from fobor.analysis.speed import bench as bench
     from fobor.bundle.revisions import undo as undo
     from fobor.export.exporting import export_bundle as export_bundle
+    from fobor.reviewing.running import review as review
     from fobor.runtime.results import Result as Result
     from fobor.serving.http.running import serve as serve
     from fobor.serving.serving import serve_batch as serve_batch
     from fobor.teaching.calibrating import calibrate as calibrate
     from fobor.teaching.detector import Detector as Detector
+    from fobor.teaching.suggesting import suggest as suggest
     from fobor.teaching.teaching import teach as teach
     from fobor.toolkit.training import train as train
 
@@ -29,6 +31,8 @@ _PUBLIC = {
     "train": ("toolkit.training", ("torch", "open_clip")),
     "export_bundle": ("export.exporting", ("torch", "onnxscript")),
     "teach": ("teaching.teaching", ()),
+    "suggest": ("teaching.suggesting", ()),
+    "review": ("reviewing.running", ()),
     "calibrate": ("teaching.calibrating", ()),
     "undo": ("bundle.revisions", ()),
     "serve_batch": ("serving.serving", ()),

@@ -92,6 +92,15 @@ def task(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """Unlabelled photos: new ones of each class, and two kinds of unknown. Only the tests read the folders' names."""
+    root = write_classes(tmp_path_factory.mktemp("site"), numbers=range(200, 220))
+    for label in (10, 11):
+        write_photos(root / f"other-{label}", label, range(200, 220))
+    return root
+
+
+@pytest.fixture(scope="session")
 def model(tiny_clip, task, tmp_path_factory):
     return fobor.train(task / "train", tmp_path_factory.mktemp("model") / "model", backbone=tiny_clip).folder
 
@@ -136,6 +145,15 @@ def seeded_bundle(tmp_path_factory):
         )
 
     return make
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 @pytest.fixture

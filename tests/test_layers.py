@@ -8,8 +8,8 @@ import pytest
 from tests.helpers import ROOT, run_python
 
 # A part may import those before it. "fobor" is the public API, which imports them all.
-PARTS = ("errors", "system", "inputs", "head", "network", "calib", "bundle", "runtime", "toolkit", "teaching", "export")
-PARTS += ("serving", "analysis", "fobor", "cli", "__main__")
+PARTS = ("errors", "system", "inputs", "head", "network", "calib", "bundle", "runtime", "serving", "toolkit")
+PARTS += ("teaching", "export", "analysis", "reviewing", "fobor", "cli", "__main__")
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "fobor").rglob("*.py")
@@ -56,6 +56,7 @@ def test_the_top_of_the_package_has_only_the_public_api_and_errors():
 
 def test_what_runs_on_the_device_needs_no_torch():
     ran = run_python(
-        "import sys, fobor; fobor.teach, fobor.calibrate, fobor.undo, fobor.evaluate; print('torch' in sys.modules)"
+        "import sys, fobor; fobor.teach, fobor.calibrate, fobor.undo, fobor.evaluate, fobor.suggest, fobor.review;"
+        " print('torch' in sys.modules)"
     )
     assert ran.stdout == "False\n"

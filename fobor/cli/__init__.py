@@ -66,6 +66,7 @@ for _command in (
     inspecting.evaluate,
     inspecting.explain,
     updating.teach,
+    updating.review,
     updating.calibrate,
     updating.undo,
     inspecting.bench,

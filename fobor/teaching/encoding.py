@@ -11,6 +11,7 @@ import numpy as np
 
 from fobor.bundle.bundle import Bundle
 from fobor.calib.support import TURNS, Entry, Support
+from fobor.errors import check
 from fobor.head.forward import Head, term_inputs
 from fobor.head.ops import NUMPY
 from fobor.head.spaces import SPACES, space_input
@@ -42,9 +43,13 @@ def store_of(
 
 
 def support_of(entries: Sequence[Entry], store: FeatureStore, head: Head) -> Support:
+    return rows_of(entries, store.batches([*map(view_of, entries)]), head)
+
+
+def rows_of(entries: Sequence[Entry], batches: Iterable[Outputs], head: Head) -> Support:
     """The terms that need no fitting are measured here, since the patches that they read are too large to keep."""
     spaces, measured = [], []
-    for features in store.batches([*map(view_of, entries)]):
+    for features in batches:
         present = [space for space, output in SPACES.items() if output in features]
         # Rounded as a bundle stores them, so that fitting again from the bundle gives the same head.
         spaces.append({space: space_input(NUMPY, features, space).astype(np.float16) for space in present})
@@ -72,11 +77,17 @@ class BundleEncoder:
         threads: int | None = None,
         trust_engine: bool = False,
     ) -> None:
-        self.head, self.self_test = bundle.head(), SelfTest(bundle)
-        self.offered, self.turns = support.offering(self.head), tuple(view for view in TURNS if view in support.views)
+        graph, options = Graph.encoder_of(bundle), EngineOptions(batch_size, True, threads, trust_engine)
+        self.id = graph.id
+        self.take_up(bundle, support)
         self.self_test_features: Outputs = {}
-        options = EngineOptions(batch_size, True, threads, trust_engine)
-        self.engines = EnginePool(Candidates(Graph.encoder_of(bundle), device, engine).open_next(options, self._verify))
+        self.engines = EnginePool(Candidates(graph, device, engine).open_next(options, self._verify))
+
+    def take_up(self, bundle: Bundle, support: Support) -> None:
+        """Go on with another revision of the bundle, and keep the engines."""
+        check(Graph.encoder_of(bundle).id == self.id, f"{bundle.folder} has been exported anew. Run the command again.")
+        self.bundle, self.support, self.head, self.self_test = bundle, support, bundle.head(), SelfTest(bundle)
+        self.offered, self.turns = support.offering(self.head), tuple(view for view in TURNS if view in support.views)
 
     def _verify(self, engine: Engine) -> None:
         self.self_test_features = engine.run(list(self.self_test.pixels))

@@ -25,13 +25,15 @@ class Photo(NamedTuple):
     pixels: np.ndarray
 
 
-def read_photos(sources: Sequence[Source], preprocessing: Preprocessing, workers: int | None = None) -> Iterator[Photo]:
-    """The readable ones, as `preprocessing` frames them. Each of the others gets a warning."""
+def read_photos(
+    sources: Sequence[Source], preprocessing: Preprocessing, workers: int | None = None, doing: str = "Reading"
+) -> Iterator[Photo]:
+    """The readable ones, as `preprocessing` frames them. Each of the others gets a warning. `doing` names the bar."""
     wide = preprocessing.with_margin()
     inner = inside_margin(preprocessing.side, wide.margin - preprocessing.margin)
     with DecodePool(workers) as pool:
         loaded = pool.map(partial(keyed_pixels, wide), sources)
-        for number, result in enumerate(progress(loaded, "Reading", "photos", len(sources))):
+        for number, result in enumerate(progress(loaded, doing, "photos", len(sources))):
             if isinstance(result, Failure):
                 source = sources[number]
                 log.warning("Left out %s: %s", source if isinstance(source, str) else f"photo {number}", result.cause)
