@@ -5,9 +5,13 @@ photo's best value among the other classes stands in for an unknown photo's, so 
 weight. Examples of unknowns, where there are any, have their say in the same way.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from fobor.head.forward import Head
+from fobor.calib.shaping import UNBOUNDED
+from fobor.head.forward import Head, fuse
+from fobor.head.ops import NUMPY
 from fobor.head.tensors import Fusion
 from fobor.head.terms import TERMS
 
@@ -39,18 +43,22 @@ def fit_fusion(head: Head, terms: np.ndarray, labels: np.ndarray, unknown: np.nd
     par = from_classes[~discriminates].max() if from_classes.count() else 1.0
     capped = from_classes.clip(max=np.where(discriminates, par * head.spec.classes / CLASSES_AT_PAR, np.inf))
     merit = ((capped / par) ** SEPARATION_POWER).filled(np.where(asks_text, UNTESTED_TEXT, 1))
+    merit *= [kind.prior for kind in kinds]
     if len(unknown):
         merit = EXAMPLES_AT_PAR * merit + len(unknown) * separation(unknown, ~given).filled(0) ** SEPARATION_POWER
-    merit *= [kind.prior for kind in kinds] * (own.count(0) > 0)
+    merit *= own.count(0) > 0
 
     weights = (merit / merit.sum() / spreads)[:, None] * given
     # A class that lacks a text leans on its other terms, so that its photos' totals spread as widely as the rest.
     shares = (own - centres).filled(0)[given[:, labels].all(0)] * weights.max(1)
     if len(shares) > 1:
         weights *= shares.sum(1).std() / ((shares @ given).std(0) + 1e-9)
-    centres, weights = centres.astype(np.float32), weights.astype(np.float32)
-    totals = ((terms - centres[:, None]) * weights).sum(1)
-    return Fusion(centres, weights, np.array([_sharpness(totals, labels)], np.float32))
+    fusion = Fusion(centres.astype(np.float32), weights.astype(np.float32), sharpness=np.ones(1, np.float32))
+    if any(kind.ceiling is not None for kind in kinds):
+        deviations = [UNBOUNDED if kind.ceiling is None else kind.ceiling for kind in kinds]
+        fusion = replace(fusion, ceilings=(centres + deviations * spreads).astype(np.float32)[:, None])
+    sharpness = _sharpness(fuse(NUMPY, terms, fusion).class_logits, labels)
+    return replace(fusion, sharpness=np.array([sharpness], np.float32))
 
 
 def _sharpness(totals: np.ndarray, labels: np.ndarray) -> float:

@@ -123,6 +123,8 @@ def class_terms(ops: Ops, measured: Mapping[str, Array], model: ModelTensors) ->
 
 def fuse(ops: Ops, terms: Array, fusion: Fusion) -> ScoreOutput:
     """Class c's total is the sum over t of (term[t, c] - centre[t]) * weight[t, c], and the best total is the score."""
+    if fusion.ceilings is not None:
+        terms = ops.minimum(terms, fusion.ceilings)
     terms = (terms - fusion.centres.reshape(terms.shape[1], -1)) * fusion.weights.reshape(terms.shape[1], -1)
     totals = ops.sum(terms, 1)
     return ScoreOutput(ops.pick(terms, ops.argmax(totals)), totals * fusion.sharpness)

@@ -68,6 +68,7 @@ class Term:
 
     `prior` is its weight before the training photos are consulted. One that `discriminates` was made to tell the
     classes apart, so it says nothing about a lone class. A `tempered` one follows the temperature.
+    One with a `ceiling` gives no credit for lying more than that many deviations above the known photos' mean.
     """
 
     measure: Callable[[TermInputs], Array]
@@ -77,5 +78,6 @@ class Term:
     reads: tuple[str, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)
     prior: float = 1.0
+    ceiling: float | None = None
     discriminates: bool = False
     tempered: bool = True

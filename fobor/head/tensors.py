@@ -62,8 +62,13 @@ class Space(_Tensors):
 class Fusion(_Tensors):
     """How the terms are added up. The softmax of the classes' totals times `sharpness` gives their probabilities."""
 
-    STORED_AS: ClassVar[Mapping[str, str]] = {"centres": "term_centres", "weights": "term_weights"}
+    STORED_AS: ClassVar[Mapping[str, str]] = {
+        "centres": "term_centres",
+        "weights": "term_weights",
+        "ceilings": "term_ceilings",
+    }
 
     centres: Array = None  # [T]
     weights: Array = None  # [T, C], or [T] in format 1
+    ceilings: Array = None  # [T, 1]: the values that the terms are held to, if any term has a ceiling
     sharpness: Array = None

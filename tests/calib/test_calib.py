@@ -9,7 +9,8 @@ from fobor.calib.folds import assign_folds
 from fobor.calib.fusion import fit_fusion
 from fobor.calib.metrics import auroc, fpr95
 from fobor.calib.threshold import count_interval, coverage_interval, fit_threshold, photos_needed
-from fobor.head.forward import Head
+from fobor.head.forward import Head, fuse
+from fobor.head.ops import NUMPY
 from fobor.head.spec import Examples, HeadSpec
 from fobor.head.tensors import ModelTensors
 from fobor.head.terms.kernel_ridge import MAX_ANCHORS, choose_anchors
@@ -100,6 +101,14 @@ def test_with_two_classes_telling_them_apart_earns_no_weight_over_distance():
     terms[np.arange(80), :, labels] += [40, 4]
     match, distance = weights_of(terms, labels, ("global_match", "global_distance"))
     assert match < distance / 2
+
+
+def test_a_frame_with_no_odd_patch_gets_little_credit_for_that():
+    terms = np.random.default_rng(0).normal(size=(200, 2, 1)).astype(np.float32)
+    fusion = fit_fusion(Head(HeadSpec("fused", 1, ("global_distance", "local"))), terms, np.zeros(200, int), terms[:0])
+    blank, defect = fuse(NUMPY, np.float32([[[-9], [9]], [[0], [-9]]]), fusion).terms.sum(1)
+    # The terms count 1 to 8, and `local` gives credit for at most half a deviation.
+    assert (blank, defect) == (pytest.approx((-9 + 8 * 0.5) / 9, abs=0.1), pytest.approx(-8, rel=0.1))
 
 
 @pytest.mark.parametrize("rows", [20, 400])

@@ -55,6 +55,14 @@ def _coreset(photos: np.ndarray, count: int) -> np.ndarray:
     return np.concatenate(kept)
 
 
+# Its prior is nearly that of all the terms of whole photos together. A blank frame has no odd patch at all, and with
+# no ceiling that would make up for all that the other terms hold against it.
 TERM = Term(
-    _familiarity, SPACE, _fit, constants={"worst_share": 0.01, "least_distance": 1e-4}, prior=8.0, tempered=False
+    _familiarity,
+    SPACE,
+    _fit,
+    constants={"worst_share": 0.01, "least_distance": 1e-4},
+    prior=8.0,
+    ceiling=0.5,
+    tempered=False,
 )
