@@ -112,7 +112,7 @@ def _rows_in_both(before: Refit, after: Refit) -> tuple[np.ndarray, np.ndarray]:
 def _clearances(side: Refit, goal: Goal) -> np.ndarray:
     """How far each row's score lies above the threshold."""
     fit = side.fit
-    calibration = calibration_from(fit.scores[fit.known], fit.scores[fit.examples], side.classes, goal, "")
+    calibration = calibration_from(fit.scores[fit.known], fit.scores[fit.examples], side.classes, goal, "", fit.floor)
     return fit.scores.values - calibration.thresholds(side.classes)[fit.scores.labels]
 
 
