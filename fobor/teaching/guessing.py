@@ -18,6 +18,8 @@ from fobor.teaching.refit import Refit
 
 # At most this share of the guesses should be known photos.
 FALSE_DISCOVERIES = 0.2
+# A site's known photos vary more than the training ones. This share of them, or one, may have any score at all.
+ODD_SHARE = 0.01
 # If less of a stream than this scores as known photos do, the camera may have changed.
 LEAST_KNOWN = 0.2
 MOST_A_LESSON, MOST_KEPT = 128, 256
@@ -42,7 +44,8 @@ def sure_unknowns(judge: Refit, scores: Scores, lights: np.ndarray) -> tuple[np.
         )
     ranked = np.flatnonzero(rejected & in_usual_light)
     ranked = ranked[np.argsort(scores.values[ranked])]
-    holds = chances[ranked] * in_usual_light.sum() <= FALSE_DISCOVERIES * np.arange(1, len(ranked) + 1)
+    known_as_low = chances[ranked] * in_usual_light.sum() + max(1, ODD_SHARE * in_usual_light.sum())
+    holds = known_as_low <= FALSE_DISCOVERIES * np.arange(1, len(ranked) + 1)
     sure = ranked[: np.flatnonzero(holds).max(initial=-1) + 1]
     spread = np.linspace(0, len(sure) - 1, min(len(sure), MOST_A_LESSON)).astype(int)
     return sure[spread], (
