@@ -134,7 +134,7 @@ LIGHT_TABLES = ("shapes", "draws", "misfiled", "one-class", "threshold", "terms"
 
 def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) -> None:
     names = " | ".join(task.folder.name for task in tasks)
-    rates = "known pass (lowest task) | unknown pass | waste"
+    rates = "known pass (range over tasks) | unknown pass | waste"
     print(f"| | {names} | mean | AUROC's deviation over seeds | {rates} | far FPR95 |")
     print("|---" * (len(tasks) + 7) + "|")
     for name, measure in rows:
@@ -145,7 +145,11 @@ def print_table(rows: Table, tasks: list[Task], features: Features, seeds: int) 
         cells = [" / ".join(f"{value:.1f}" for value in row[:3]) for row in (*by_task, by_task.mean(0))]
         spread = f"{runs[..., 1].mean(1).std(ddof=1):.1f}" if seeds > 1 else ""
         known, unknown, waste = by_task[:, 3:6].T
-        passing = [f"{known.mean():.1f} ({known.min():.1f})", f"{unknown.mean():.1f}", f"{waste.mean():.1f}"]
+        passing = [
+            f"{known.mean():.1f} ({known.min():.1f} to {known.max():.1f})",
+            f"{unknown.mean():.1f}",
+            f"{waste.mean():.1f}",
+        ]
         far = ", ".join(f"{value:.1f}" for value in by_task[:, 6] if not np.isnan(value))
         print(
             "|",

@@ -23,9 +23,8 @@ MISS_COST = 4
 # Each number, with the dictionary that holds it and the values to try beside the present one.
 NUMBERS = {
     "FOLDS": (vars(cross_validation), (4,)),
-    "COPY_DISTANCE": (vars(observations), (0.5, 0.7)),
-    "NEIGHBOUR_SHARE": (vars(observations), (0.15, 0.35)),
-    "LOW": (vars(outliers), (1, 2)),
+    "SHOOT_DISTANCE": (vars(observations), (0.6,)),
+    "LOW": (vars(outliers), (2,)),
     "SEPARATION_POWER": (vars(fusion), (1, 2)),
     "CLASSES_AT_PAR": (vars(fusion), (2, 8)),
 }

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fobor.calib import observations
 from fobor.calib.folds import assign_folds
 from fobor.calib.observations import group_copies, pairwise_distances
 from fobor.calib.support import KNOWN_ROLES, Role, Support
@@ -72,12 +73,15 @@ class CrossValidation:
     @cached_property
     def groups(self) -> np.ndarray:
         """A number for each row, which the rows of one observation share. It is the first of those rows."""
+        return self._grouped(observations.COPY_DISTANCE)
+
+    def _grouped(self, share: float) -> np.ndarray:
         support, groups = self.support, np.arange(len(self.support))
         # Mirroring or turning a picture changes its texture least, so copies stand out best there.
         features = support.spaces.get("texture", support.spaces["global"])
         for roles in (KNOWN_ROLES, [Role.UNKNOWN]):
             photos = support.in_file_order(*roles)
-            groups[photos] = photos[group_copies(features[photos], support.labels[photos])]
+            groups[photos] = photos[group_copies(features[photos], support.labels[photos], share)]
         _, firsts, numbers = np.unique(groups[support.originals], return_index=True, return_inverse=True)
         return firsts[numbers]
 
@@ -113,7 +117,8 @@ class CrossValidation:
         """-1 for a row that is never held out. Folds go by the photos' keys, so their names play no part."""
         support, folds = self.support, np.full(len(self.support), -1)
         known, unknown = support.roles == Role.TRAINING, support.roles == Role.UNKNOWN
-        folds[known] = assign_folds(support.labels[known], self.groups[known], FOLDS)
+        shoots = self._grouped(observations.SHOOT_DISTANCE)
+        folds[known] = assign_folds(support.labels[known], shoots[known], FOLDS)
         folds[unknown] = np.unique(self.groups[unknown], return_inverse=True)[1] % FOLDS
         return folds
 

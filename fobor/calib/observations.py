@@ -11,6 +11,9 @@ import numpy as np
 # Two photos are copies where they are closer than this share of their class's spacing. Separate photos seldom are, and
 # nor are those of a class's second look, which lie as far from one another as the rest do.
 COPY_DISTANCE = 0.6
+# Photos that are closer than this share are often of one item or shoot. Each counts, but they are held out together,
+# since a new photo will have no such neighbour.
+SHOOT_DISTANCE = 0.75
 # The spacing is measured to the neighbour that is this share of the way down the list. A tight cluster that holds more
 # of a class than that is a camera or a variant, and one that holds less is a burst.
 NEIGHBOUR_SHARE = 0.25
@@ -18,7 +21,7 @@ NEIGHBOUR_SHARE = 0.25
 SIGNIFICANCE = 0.01
 
 
-def group_copies(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def group_copies(features: np.ndarray, labels: np.ndarray, share: float = COPY_DISTANCE) -> np.ndarray:
     """For each photo, the row of the first photo of its observation. Give each class's rows in their files' order."""
     from scipy.sparse.csgraph import connected_components
 
@@ -26,7 +29,7 @@ def group_copies(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     for label in np.unique(labels):
         if len(members := np.flatnonzero(labels == label)) > 1:
             distances = pairwise_distances(features[members])
-            parts = connected_components(_copies(distances) | _consecutive_frames(distances), directed=False)[1]
+            parts = connected_components(_copies(distances, share) | _consecutive_frames(distances), directed=False)[1]
             groups[members] = members[np.unique(parts, return_index=True)[1][parts]]
     return groups
 
@@ -38,25 +41,30 @@ def pairwise_distances(x: np.ndarray, y: np.ndarray | None = None) -> np.ndarray
     return np.sqrt(((x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T).clip(0))
 
 
-def _copies(distances: np.ndarray) -> np.ndarray:
+def _copies(distances: np.ndarray, share: float) -> np.ndarray:
     """Links the photos of each average-linkage cluster (Sokal and Michener, 1958) that is tight enough."""
     from scipy.cluster.hierarchy import fcluster, linkage
 
     neighbour = math.ceil(NEIGHBOUR_SHARE * len(distances))
     spacing = np.median(np.partition(distances, neighbour)[:, neighbour])
     tree = linkage(distances[np.triu_indices(len(distances), 1)], "average")
-    clusters = fcluster(tree, COPY_DISTANCE * spacing, "distance")
+    clusters = fcluster(tree, share * spacing, "distance")
     return clusters[:, None] == clusters
 
 
 def _consecutive_frames(distances: np.ndarray) -> np.ndarray:
     """Links each photo to the next, if the photos are frames of a clip and the scene does not change between the two.
 
-    A frame lies between the one before it and the one after. Of three separate photos, any is as likely to.
+    Most frames lie between their neighbours, where of three separate photos any is as likely to. The test of that
+    steps by two, which sees slow motion better, and does not take pairs of photos of one item for a clip.
     """
     from scipy.special import bdtrc
 
-    steps, strides = np.diag(distances, 1), np.diag(distances, 2)
-    between = int((strides > np.maximum(steps[:-1], steps[1:])).sum())
-    is_clip = 2 * between > len(strides) and bdtrc(between - 1, len(strides), 1 / 3) < SIGNIFICANCE
-    return np.diag(is_clip & (steps < np.median(distances)), 1)
+    def lie_between(lag: int) -> np.ndarray:
+        sides = np.diag(distances, lag)
+        return np.diag(distances, 2 * lag) > np.maximum(sides[:-lag], sides[lag:])
+
+    near, far = lie_between(1), lie_between(2)
+    is_usual = 2 * near.sum() > len(near) and 2 * far.sum() > len(far)
+    is_clip = is_usual and bdtrc(far.sum() - 1, len(far), 1 / 3) < SIGNIFICANCE
+    return np.diag(is_clip & (np.diag(distances, 1) < np.median(distances)), 1)

@@ -12,7 +12,7 @@ from fobor.calib.calibration import Goal
 from fobor.calib.cross_validation import CrossValidation
 from fobor.calib.fit import scores_of
 from fobor.calib.observations import group_copies
-from fobor.calib.support import GUESSED, Role, Support
+from fobor.calib.support import GUESSED, Entry, Role, Support
 from fobor.head.spec import UNKNOWN
 from fobor.teaching.summary import describe
 from tests.calib.worlds import World
@@ -58,6 +58,15 @@ def test_one_long_burst_counts_once():
     x = world.photos(np.zeros(30, int))[[0] * 20 + list(range(1, 30))] + 0.02 * world.noise(49)
     assert np.bincount(group_copies(x, np.zeros(49))).max() == 20
     assert world.fit(world.support(x, 0)).calibration.photos == 30
+
+
+def test_photos_of_one_shoot_are_all_counted_but_held_out_together():
+    """The two photos of a shoot lie 0.68 as far from each other as from the rest."""
+    shoots, own = np.eye(24)[np.arange(16) // 2], np.eye(24)[8:]
+    x = (np.sqrt(1 - 0.68**2) * shoots + 0.68 * own).astype(np.float32)
+    validation = CrossValidation(Support.of([Entry(f"{n:02}", f"{n:02}", 0) for n in range(16)], {"global": x}, {}))
+    assert validation.weights.tolist() == [1] * 16
+    assert validation.folds.tolist() == np.arange(8).repeat(2).tolist()
 
 
 def test_separate_photos_are_all_counted():
