@@ -122,8 +122,6 @@ ROWS: dict[str, tuple[Callable[[Draw], list[float]], dict]] = {
     "new kinds: 16 groups": (Draw.answered, {"new_kinds": True}),
     "new kinds: no answers": (Draw.unlabelled, {"new_kinds": True}),
     "no answers, ten days": (partial(Draw.unlabelled, days=DAYS), {}),
-    "16 groups, no unknowns": (Draw.answered, {"unknowns": 0}),
-    "16 groups, 25 unknowns": (Draw.answered, {"unknowns": 25}),
 }
 
 
