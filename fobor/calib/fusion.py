@@ -15,6 +15,7 @@ from fobor.head.ops import NUMPY
 from fobor.head.tensors import Fusion
 from fobor.head.terms import TERMS
 
+# Fisher's weight is the separation itself. Terms that are noise are many, and this power keeps them from adding up.
 SEPARATION_POWER = 1.5
 # With no other class to test a class's text against, it counts for this share of what a photo term does.
 UNTESTED_TEXT = 0.15

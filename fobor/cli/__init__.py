@@ -11,6 +11,12 @@ from fobor import FoborError, __version__
 from fobor.cli import building, inspecting, serving, updating
 
 
+def _skip_last_collection() -> None:
+    """As Python exits it searches for garbage, which is a tenth of a short run. PyTorch reports leaks without that."""
+    if "torch" not in sys.modules:
+        gc.freeze()
+
+
 class _Commands(click.Group):
     """Ordinary mistakes end in one message and no traceback."""
 
@@ -53,9 +59,7 @@ class _Commands(click.Group):
 @click.option("-q", "--quiet", is_flag=True, help="Show only warnings and errors on standard error.")
 def main(quiet: bool) -> None:
     """Name the classes you care about from a few photos of each, and say "unknown" for all else."""
-    # As Python exits it searches every loaded library for garbage, which is a tenth of a short run. This spares that.
-    # PyTorch's libraries need that search, or they report leaks.
-    atexit.register(lambda: "torch" in sys.modules or gc.freeze())
+    atexit.register(_skip_last_collection)
 
 
 for _command in (
