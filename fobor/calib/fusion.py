@@ -46,7 +46,10 @@ def fit_fusion(head: Head, terms: np.ndarray, labels: np.ndarray, unknown: np.nd
     merit = ((capped / par) ** SEPARATION_POWER).filled(np.where(asks_text, UNTESTED_TEXT, 1))
     merit *= [kind.prior for kind in kinds]
     if len(unknown):
-        merit = EXAMPLES_AT_PAR * merit + len(unknown) * separation(unknown, ~given).filled(0) ** SEPARATION_POWER
+        # Training photos are measured by other tuned prompts than examples are, which alone can set the two apart.
+        is_comparable = ["text" not in kind.needs for kind in kinds]
+        from_examples = separation(unknown, ~given).filled(0) * is_comparable
+        merit = EXAMPLES_AT_PAR * merit + len(unknown) * from_examples**SEPARATION_POWER
     merit *= own.count(0) > 0
 
     weights = (merit / merit.sum() / spreads)[:, None] * given

@@ -137,7 +137,13 @@ class Sources:
         store.fill([*map(view_of, rows)])
 
         def part(fold: int, members: list[Entry]) -> Support:
-            model = head.model if fold_texts is None or fold < 0 else replace(head.model, text=fold_texts[fold])
-            return support_of(members, store, replace(head, model=model))
+            shipped = support_of(members, store, head)
+            if fold_texts is None or fold < 0:
+                return shipped
+            held_out = support_of(members, store, replace(head, model=replace(head.model, text=fold_texts[fold])))
+            if "prompt" in held_out.measured:
+                # Tuning shifts a prompt's fit to all photos alike, and by another amount in each fold.
+                held_out.measured["prompt"] += (shipped.measured["prompt"] - held_out.measured["prompt"]).mean(0)
+            return held_out
 
         return reduce(add, starmap(part, by_prompts.items()))

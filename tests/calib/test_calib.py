@@ -103,6 +103,15 @@ def test_with_two_classes_telling_them_apart_earns_no_weight_over_distance():
     assert match < distance / 2
 
 
+def test_examples_do_not_give_weight_to_a_tuned_prompt_that_is_only_shifted():
+    random, labels = np.random.default_rng(0), np.arange(80) % 5
+    terms, unknown = random.normal(size=(80, 2, 5)), random.normal(size=(60, 2, 5)) - [[14], [0]]
+    terms[np.arange(80), 1, labels] += 5
+    head = Head(HeadSpec("fused", 5, ("prompt", "global_distance")), ModelTensors(text=np.ones((5, 1))))
+    prompt, distance = fit_fusion(head, terms, labels, unknown).weights[:, 0]
+    assert prompt < 1e-3 * distance
+
+
 def test_a_frame_with_no_odd_patch_gets_little_credit_for_that():
     terms = np.random.default_rng(0).normal(size=(200, 2, 1)).astype(np.float32)
     fusion = fit_fusion(Head(HeadSpec("fused", 1, ("global_distance", "local"))), terms, np.zeros(200, int), terms[:0])

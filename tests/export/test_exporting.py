@@ -17,6 +17,7 @@ from fobor.bundle.bundle import Bundle
 from fobor.calib import fit
 from fobor.export import quantise
 from fobor.export.plan import model_tensors, unfitted_head
+from fobor.head.ops import NUMPY
 from fobor.head.spec import HeadSpec
 from fobor.toolkit.model import Model
 from tests.helpers import ROOT, photo, write_classes, write_photos
@@ -171,6 +172,14 @@ def test_a_detector_that_can_not_tell_blank_frames_from_photos_is_not_written(mo
     with pytest.raises(FoborError, match="score as high as known photos do, so the bundle was not written"):
         fobor.export_bundle(model, tmp_path / "bundle", precision="fp32", target="cpu")
     assert not os.listdir(tmp_path)
+
+
+def test_held_out_prompts_are_on_the_level_of_those_that_ship(bundle):
+    support, model = Bundle.open(bundle).support(), Bundle.open(bundle).head().model
+    embedding = NUMPY.unit(support.spaces["global"] @ model.projection.T)
+    shipped, held_out = embedding @ (model.text - model.generic).T, support.measured["prompt"]
+    assert not np.allclose(held_out, shipped, atol=1e-3)
+    np.testing.assert_allclose(held_out.mean(0), shipped.mean(0), atol=2e-4)
 
 
 def test_tuned_prompts_are_used_or_it_is_said_why_not(model, caplog):
