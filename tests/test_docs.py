@@ -43,6 +43,7 @@ def test_the_tutorial_and_every_python_example_run(tiny_clip, cli, tmp_path, mon
         else:
             subprocess.run([program, *words], check=True)
     assert "coins" in fobor.info("shop.bundle")["bundle"]["classes"]
+    fobor.undo("shop.bundle")  # The tutorial has taught every photo, which would leave none to suggest.
 
     # A clip of one photo stands in for the camera.
     picture, capture = cv2.imread("photos/known/brick/brick-04.png"), cv2.VideoCapture
