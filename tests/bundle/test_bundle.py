@@ -21,6 +21,7 @@ FORMAT_2 = FORMAT_1.with_name("format-2")
 
 
 def test_format_1_still_opens_and_gives_its_answers(tmp_path):
+    pytest.importorskip("torch")  # it also tries the PyTorch engine
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
     photos = [FORMAT_1 / "photos" / name for name in expected]
     for engine in ("onnxruntime", "pytorch"):
@@ -35,6 +36,8 @@ def test_format_1_still_opens_and_gives_its_answers(tmp_path):
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "pytorch"])
 def test_format_2_still_gives_its_answers_and_can_be_undone(tmp_path, engine):
+    if engine == "pytorch":
+        pytest.importorskip("torch")
     bundle = shutil.copytree(FORMAT_2 / "bundle", tmp_path / "bundle")
     for expected in json.loads((FORMAT_2 / "expected.json").read_text()).values():
         with Detector.load(bundle, device="cpu", engine=engine) as detector:
@@ -46,6 +49,7 @@ def test_format_2_still_gives_its_answers_and_can_be_undone(tmp_path, engine):
 
 
 def test_a_model_of_format_2_still_exports(tmp_path):
+    pytest.importorskip("torch")
     with Detector.load(fobor.export_bundle(FORMAT_2 / "model", tmp_path / "bundle").folder) as detector:
         results = detector.predict([FORMAT_2 / "photos" / f"{name}.png" for name in ("first", "second", "other")])
     assert [result.verdict for result in results] == ["known", "known", "unknown"]

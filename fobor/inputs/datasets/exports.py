@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
-from fobor.errors import check, require
+from fobor.errors import check
 from fobor.inputs.datasets.index import LabelRow, PhotoIndex
 from fobor.inputs.photos.walk import is_photo_name
 from fobor.inputs.text_files import read_lines, read_text
@@ -94,7 +94,6 @@ def _yolo_names(folder: Path) -> dict[int, str]:
 
 
 def _yaml_names(file: Path) -> Any:
-    require("train", "yaml")
     import yaml
 
     try:
