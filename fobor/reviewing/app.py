@@ -23,7 +23,7 @@ from fobor.reviewing import views
 from fobor.reviewing.album import SIDES
 from fobor.reviewing.answers import Answer
 from fobor.reviewing.session import Session
-from fobor.serving.http.app import is_loopback
+from fobor.serving.http.listening import is_loopback
 
 type Endpoint = Callable[[Request], Awaitable[Response]]
 

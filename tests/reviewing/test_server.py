@@ -163,7 +163,7 @@ def test_an_inspection_has_a_heat_map_and_learns_a_defect(tiny_siglip, tmp_path)
 def test_bad_input_is_named(own_bundle, site, cli, tmp_path):
     (tmp_path / "empty").mkdir()
     assert "there are no photos" in cli("review", own_bundle, tmp_path / "empty", "--port", 0).stderr
-    assert "Change --host or --port" in cli("review", own_bundle, site, "--port", 70000).stderr
+    assert "Use 1 to 65535" in cli("review", own_bundle, site, "--port", 70000).stderr
     (tmp_path / "own.bundle.review").mkdir()
     (tmp_path / "own.bundle.review" / "answers.json").write_text("{")
     assert "answers.json is damaged" in cli("review", own_bundle, site, "--port", 0).stderr

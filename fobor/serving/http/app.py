@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -22,18 +21,13 @@ from fobor.errors import FoborError
 from fobor.runtime.detector import RETRY_SECONDS, Detector
 from fobor.serving.drift import DriftMonitor
 from fobor.serving.http.description import Answer, Health, Refusal, describe
+from fobor.serving.http.listening import is_loopback
 from fobor.serving.http.uploads import Upload, Uploads, busy
 from fobor.system.progress import log
 
 REFRESH_SECONDS = 0.5
 
 type Endpoint = Callable[[Request], Awaitable[Response]]
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
 
 
 def _json(content: object, status: int = 200) -> Response:
