@@ -3,7 +3,7 @@
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import starmap
@@ -16,7 +16,8 @@ from fobor.calib.support import Entry, Role, Support
 from fobor.errors import check
 from fobor.export.options import ExportOptions
 from fobor.export.turned_views import TRIED_PHOTOS, useful_turns
-from fobor.head.forward import Head
+from fobor.head.forward import Head, term_inputs
+from fobor.head.ops import NUMPY
 from fobor.head.spec import UNKNOWN
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.inputs.photos.walk import Walk
@@ -25,7 +26,7 @@ from fobor.runtime.feature_store import FeatureStore
 from fobor.system.progress import log
 from fobor.system.wording import counted
 from fobor.teaching.augment import with_views
-from fobor.teaching.encoding import store_of, support_of, view_of
+from fobor.teaching.encoding import rows_of, store_of, view_of
 from fobor.teaching.photos import read_photos, short_name
 from fobor.teaching.still_frames import StillFrames
 from fobor.teaching.synthetic import synthetic_pictures
@@ -135,15 +136,21 @@ class Sources:
             fold = self.folds.get(row.key, -1)
             by_prompts[-1 if fold_texts is None or fold < 0 else fold % len(fold_texts)].append(row)
         store.fill([*map(view_of, rows)])
+        embeddings: list[np.ndarray] = []
+
+        def features_of(members: list[Entry]) -> Iterator[Outputs]:
+            for features in store.batches([*map(view_of, members)]):
+                embeddings.append(term_inputs(NUMPY, head, features).embedding)
+                yield features
 
         def part(fold: int, members: list[Entry]) -> Support:
-            shipped = support_of(members, store, head)
-            if fold_texts is None or fold < 0:
-                return shipped
-            held_out = support_of(members, store, replace(head, model=replace(head.model, text=fold_texts[fold])))
-            if "prompt" in held_out.measured:
-                # Tuning shifts a prompt's fit to all photos alike, and by another amount in each fold.
-                held_out.measured["prompt"] += (shipped.measured["prompt"] - held_out.measured["prompt"]).mean(0)
-            return held_out
+            text = head.model.text if fold_texts is None or fold < 0 else fold_texts[fold]
+            return rows_of(members, features_of(members), replace(head, model=replace(head.model, text=text)))
 
-        return reduce(add, starmap(part, by_prompts.items()))
+        support = reduce(add, starmap(part, by_prompts.items()))
+        folds = np.array([fold for fold, members in by_prompts.items() for _ in members])
+        if fold_texts is not None and "prompt" in support.measured and (held_out := folds >= 0).any():
+            # Tuning shifts a prompt's fit to all photos alike, and by another amount in each fold.
+            mean = np.concatenate(embeddings)[support.roles == Role.TRAINING].mean(0)
+            support.measured["prompt"][held_out] += ((head.model.text - fold_texts) @ mean)[folds[held_out]]
+        return support
