@@ -194,10 +194,11 @@ def test_the_workers_take_a_photo_that_is_refused_misshapen_or_replaced(pool, co
         codec.spoil = spoil
         assert_as_the_workers_give(loader, plain[:3], loaded(loader, plain[:3], 2))
     codec.spoil = lambda _, pixels: pixels
-    (path,) = write(tmp_path, {"a.jpg": jpeg(turn=3)})
+    padding = bytes(2**20)  # a large file is read again when its turn comes
+    (path,) = write(tmp_path, {"a.jpg": jpeg(turn=3) + padding})
     described = load_unless_plain(loader.preprocessing, True, path)
     assert loader.decoder.load([described]) != [None]
-    write(tmp_path, {"a.jpg": jpeg(turn=1)})
+    write(tmp_path, {"a.jpg": jpeg(turn=1) + padding})
     os.utime(path, (0, 0))
     assert loader.decoder.load([described]) == [None]
 
