@@ -126,6 +126,7 @@ def check_engine(folder: Path, name: str, kind: str, pixels: dict[str, np.ndarra
         allowed = detector.bundle.manifest.probe_tolerance
         fault, error = disagreement(got, wanted, allowed), float(np.abs(got["score"] - wanted["score"]).max())
         pairs = list(zip(rows, *(detector.rule([None] * len(rows), each) for each in (got, wanted)), strict=True))
+        detector.warm_up()
         rate, loader = photos_per_second(detector, paths, TIMED_SECONDS), detector.loader
         return EngineCheck(
             outcome="failed" if fault else "passed",

@@ -153,8 +153,14 @@ class Engine(ABC):
         """Run at most `batch_size` photos, each uint8 [side, side, 3]. On a GPU, any of them may lie there."""
 
     def warm_up(self) -> None:
-        """Do now whatever would otherwise slow a later batch."""
-        self.run([np.zeros((self.graph.side, self.graph.side, 3), np.uint8)] * self.batch_size)
+        """Do now whatever would otherwise slow a later batch.
+
+        On a GPU that includes smaller batches, since PyTorch records a CUDA graph for each power of two that it meets.
+        """
+        blank = np.zeros((self.graph.side, self.graph.side, 3), np.uint8)
+        smaller = [2**power for power in range((self.batch_size - 1).bit_length())] if self.gpu else []
+        for size in [self.batch_size, *smaller]:
+            self.run([blank] * size)
 
     def run(self, photos: Sequence[Pixels]) -> Outputs:
         """Any number of photos. Running out of memory halves the batch size for good, and loses none."""

@@ -59,6 +59,14 @@ def test_jpegs_reach_the_engine_with_no_trip_through_the_host(load, trt, ort, dr
         assert_right(detector.predict(files), expected)
 
 
+def test_warming_up_runs_each_size_that_a_batch_is_padded_to(load, trt, monkeypatch):
+    with load() as detector:
+        sizes, execute = [], TensorRtEngine.execute
+        monkeypatch.setattr(TensorRtEngine, "execute", lambda self, x: sizes.append(len(x)) or execute(self, x))
+        detector.warm_up()
+    assert sorted(sizes) == [1, 2, 4, 8, 12]
+
+
 def test_each_gpu_scores_the_photos_that_it_decoded(load, trt, cards, driver, files, expected, monkeypatch):
     cards.append(replace(CARD, index=1))
     with load() as detector:
