@@ -8,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import click
@@ -40,19 +41,25 @@ def row(*cells: object) -> None:
 
 
 def race(bundle: Path, vit: dict[str, Any], work: Workload, scratch: Path) -> None:
-    """Each side is a new process that writes a row for each file. fobor's first run finds its cache empty."""
+    """Each side is a new process that writes a row for each file. fobor's first run finds its cache empty.
+
+    The sides then take turns, since one pair's ratio can be far off on a shared machine.
+    """
     rows, cache = scratch / "rows.csv", scratch / "cache"
     table("files to rows", "first row, s", "all rows, s", "photos/s once running")
     for size, count in work.photos.items():
         folder = write_photos(scratch / size, size, count)
         ours = [*FOBOR, "-q", "serve-batch", bundle, folder, "-o", rows]
         shape = (PEER_BATCH[size], vit["width"], vit["depth"], vit["heads"])
+        theirs = [sys.executable, "-m", "bench.gpu.peer", folder, rows, *shape]
         if not cache.exists():
             row(f"{count:,} of {size}: fobor, first run", *time_command(ours, rows, count, cache))
-        row(f"{count:,} of {size}: fobor", *(fast := time_command(ours, rows, count, cache)))
-        peer = time_command([sys.executable, "-m", "bench.gpu.peer", folder, rows, *shape], rows, count, cache)
-        row(f"{count:,} of {size}: timm", *peer)
-        row("fobor's speed over timm's", peer.first / fast.first, peer.whole / fast.whole, fast.rate / peer.rate)
+        ratios = []
+        for _ in range(work.rounds):
+            row(f"{count:,} of {size}: fobor", *(fast := time_command(ours, rows, count, cache)))
+            row(f"{count:,} of {size}: timm", *(peer := time_command(theirs, rows, count, cache)))
+            ratios.append((peer.first / fast.first, peer.whole / fast.whole, fast.rate / peer.rate))
+        row("fobor's speed over timm's, median", *map(median, zip(*ratios, strict=True)))
 
 
 def graphs(bundles: dict[str, Path], task: Path | None, work: Workload) -> bool:
@@ -71,6 +78,7 @@ def graphs(bundles: dict[str, Path], task: Path | None, work: Workload) -> bool:
 
 @click.command(help=__doc__)
 @click.option("--photos", type=int, help="Of 500x375 pixels. Default: 49,152 on a GPU, 32 on a CPU.")
+@click.option("--rounds", type=click.IntRange(1), help="Of the race. Default: 3 on a GPU, 1 on a CPU.")
 @click.option("--bundle", "names", type=click.Choice(list(BUNDLES)), multiple=True, help="Time only these graphs.")
 @click.option(
     "--task",
@@ -78,9 +86,9 @@ def graphs(bundles: dict[str, Path], task: Path | None, work: Workload) -> bool:
     help="Train on real weights, and measure AUROC. It holds train/CLASS, test/known/CLASS and test/near.",
 )
 @click.option("--small", is_flag=True, help="Use a small ViT, to see quickly that every step runs.")
-def main(photos: int | None, names: tuple[str, ...], task: Path | None, small: bool) -> None:
+def main(photos: int | None, rounds: int | None, names: tuple[str, ...], task: Path | None, small: bool) -> None:
     work, vit = ON_A_GPU if gpus() else ON_A_CPU, SMALL_SIGLIP if small else SIGLIP_B16
-    work = replace(work, photos=work.photos | ({SMALL: photos} if photos else {}))
+    work = replace(work, rounds=rounds or work.rounds, photos=work.photos | ({SMALL: photos} if photos else {}))
     print(f"{'; '.join(map(str, gpus())) or 'No GPU'}; {usable_cores()} cores")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

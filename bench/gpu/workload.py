@@ -14,9 +14,10 @@ SMALL, LARGE = "500x375", "4000x3000"
 
 @dataclass(frozen=True)
 class Workload:
-    """`photos` counts the JPEGs of each size. The graph alone is timed over `batches` batches."""
+    """`photos` counts the JPEGs of each size. The race has `rounds`, and the graph alone is timed over `batches`."""
 
     device: str
+    rounds: int
     batches: int
     repeats: int
     classes: int
@@ -24,8 +25,8 @@ class Workload:
     photos: dict[str, int]
 
 
-ON_A_GPU = Workload("cuda", 20, 2, 10, 8, {SMALL: 49_152, LARGE: 1024})
-ON_A_CPU = Workload("cpu", 2, 1, 2, 4, {SMALL: 32, LARGE: 8})
+ON_A_GPU = Workload("cuda", 3, 20, 2, 10, 8, {SMALL: 49_152, LARGE: 1024})
+ON_A_CPU = Workload("cpu", 1, 2, 1, 2, 4, {SMALL: 32, LARGE: 8})
 # Each of timm's workers decodes a whole batch, so with larger ones its rows would come in a few long bursts.
 PEER_BATCH = {SMALL: 128, LARGE: 4}
 # The rest are links to these.
