@@ -25,7 +25,8 @@ class Workload:
     photos: dict[str, int]
 
 
-ON_A_GPU = Workload("cuda", 3, 20, 2, 10, 8, {SMALL: 49_152, LARGE: 1024})
+# fobor has up to nine batches of 256 under way. With fewer photos than that, their rows could come in one burst.
+ON_A_GPU = Workload("cuda", 3, 20, 2, 10, 8, {SMALL: 49_152, LARGE: 4096})
 ON_A_CPU = Workload("cpu", 1, 2, 1, 2, 4, {SMALL: 32, LARGE: 8})
 # Each of timm's workers decodes a whole batch, so with larger ones its rows would come in a few long bursts.
 PEER_BATCH = {SMALL: 128, LARGE: 4}
