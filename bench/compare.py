@@ -1,14 +1,18 @@
-"""serve-batch in this checkout against another one: whether the rows are the same, and the CPU time of each.
+"""Serving in this checkout against another one: whether the rows are the same, and the CPU time of each.
 
-The two take turns on a folder, a resumed folder and a clip, with the tiny bundle of the tests, so that the time is
-serve-batch's own and not a network's. It runs on Linux, and fails if any row differs.
+The two take turns on a folder, a resumed folder, a clip and over HTTP, with the tiny bundle of the tests, so that the
+time is fobor's own and not a network's. It runs on Linux, and fails if any row differs.
 """
 
 import csv
+import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import av
@@ -43,6 +47,25 @@ def run(checkout: Path, folder: Path, arguments: list[str]) -> tuple[float, floa
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
+def answers(checkout: Path, folder: Path) -> tuple[list[object], float]:
+    """What the server says of each photo, asked one at a time, and the median milliseconds that it takes."""
+    command = [sys.executable, "-m", "fobor", "serve", str(TINY / "bundle"), "--device", "cpu", "--port", "0"]
+    variables, said, times = os.environ | {"PYTHONPATH": str(checkout)}, [], []
+    with subprocess.Popen(command, cwd=folder, env=variables, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(found[1] for line in server.stderr if (found := re.search(r"http://([\d.:]+)", line)))
+            connection = HTTPConnection(address)
+            for path in sorted((folder / "photos").iterdir()):
+                started = time.perf_counter()
+                connection.request("POST", "/predict", path.read_bytes())
+                said += json.load(connection.getresponse())["results"]
+                times.append(time.perf_counter() - started)
+            connection.close()
+        finally:
+            server.terminate()
+    return said, 1000 * float(np.median(times))
+
+
 def rows(path: Path) -> list[dict[str, str]]:
     """Without the stamp, which only --resume reads."""
     with path.open(newline="") as file:
@@ -68,6 +91,11 @@ def main(other: Path, count: int, turns: int) -> None:
             least = [(name, *min(turn[name] for turn in costs)) for name in checkouts]
             said = "; ".join(f"{name} {seconds:.2f} s of CPU, {megabytes:.0f} MB" for name, seconds, megabytes in least)
             click.echo(f"{job}: {unlike} of {len(pairs)} rows differ; {said}")
+        served = [{name: answers(path, folder) for name, path in checkouts.items()} for _ in range(turns)]
+        pairs = list(zip(served[0]["other"][0], served[0]["this"][0], strict=True))
+        differing += (unlike := sum(theirs != ours for theirs, ours in pairs))
+        said = "; ".join(f"{name} {min(turn[name][1] for turn in served):.2f} ms a request" for name in checkouts)
+        click.echo(f"HTTP: {unlike} of {len(pairs)} rows differ; {said}")
     if differing:
         raise click.ClickException("the rows differ.")
 

@@ -1,4 +1,4 @@
-"""The same CLIP on stock runtimes, each behind a loader that decodes on threads while the model runs.
+"""The default encoder on stock runtimes, each behind a loader that decodes on threads while the model runs.
 
 As a script, `python -m bench.peers bf16|fp32 PHOTO` is what a user of open_clip would run.
 """
@@ -16,6 +16,7 @@ from PIL import Image
 
 from bench.timing import Loop
 from fobor.system.streams import threaded_map
+from fobor.toolkit.options import DEFAULT
 
 BATCH = 8
 PRECISIONS = ("bf16", "fp32")
@@ -28,8 +29,10 @@ def has_bf16() -> bool:
 
 
 class Peers:
+    """`scratch` keeps the converted graphs, which take minutes to make."""
+
     def __init__(self, scratch: Path, samples: list[str]) -> None:
-        self.model, _, self.preprocess = open_clip.create_model_and_transforms("ViT-B-16-quickgelu", "openai")
+        self.model, _, self.preprocess = open_clip.create_model_and_transforms(DEFAULT, "webli")
         self.model.eval()
         self.graph, self.samples = scratch / "stock.onnx", samples
 
@@ -57,16 +60,17 @@ class Peers:
         """Its default precision is bf16 where the CPU has it, and fp32 elsewhere. int8 is NNCF's, with SmoothQuant."""
         from fobor.runtime.engines.openvino import import_openvino
 
-        core = import_openvino().Core()
-        model = core.read_model(self._exported())
-        if int8:
+        openvino, quantised = import_openvino(), self.graph.with_name("stock-int8.xml")
+        core = openvino.Core()
+        if int8 and not quantised.exists():
             os.environ["NNCF_CI"] = "1"  # turns its telemetry off
             import nncf
 
             photos: list[np.ndarray] = [batch.numpy() for batch in self.batches(self.samples[:CALIBRATION_PHOTOS])]
-            model = nncf.quantize(
-                model, nncf.Dataset(photos), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(photos)
-            )
+            model, kind = core.read_model(self._exported()), nncf.ModelType.TRANSFORMER
+            model = nncf.quantize(model, nncf.Dataset(photos), model_type=kind, subset_size=len(photos))
+            openvino.save_model(model, quantised, compress_to_fp16=False)
+        model = core.read_model(quantised if int8 else self._exported())
         compiled = core.compile_model(model, "CPU")
         return lambda paths: [compiled(batch.numpy())[0].argmax(1) for batch in self.batches(paths)]
 

@@ -28,15 +28,20 @@ def show(what: str, ours: float, theirs: float, unit: str) -> None:
     print(f"| {what} | {ours:.4g} {unit} | {theirs:.4g} | {ours / theirs:.2f} |", flush=True)
 
 
-def race(contenders: Mapping[str, tuple[Loop, list[str]]], rounds: int) -> dict[str, float]:
-    """The best photos a second of each, as they take turns."""
-    best = dict.fromkeys(contenders, 0.0)
+def turns(contenders: Mapping[str, tuple[Loop, list[str]]], rounds: int) -> dict[str, list[float]]:
+    """The photos a second of each in each round, as they take turns."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, (work, paths) in contenders.items():
             started = time.perf_counter()
             work(paths)
-            best[name] = max(best[name], len(paths) / (time.perf_counter() - started))
-    return best
+            rates[name].append(len(paths) / (time.perf_counter() - started))
+    return rates
+
+
+def race(contenders: Mapping[str, tuple[Loop, list[str]]], rounds: int) -> dict[str, float]:
+    """The best photos a second of each."""
+    return {name: max(rates) for name, rates in turns(contenders, rounds).items()}
 
 
 def command(*arguments: object) -> Cost:
