@@ -34,7 +34,7 @@ from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.settings import Settings
 from fobor.toolkit.shots import with_folds
-from fobor.toolkit.training import fixed_texts, tuned_texts
+from fobor.toolkit.training import fixed_texts, tuned_texts, tuning_sample
 from fobor.toolkit.tuning import Texts, Tuner
 
 FIGURES = ("fpr95", "auroc", "accuracy", "known pass", "unknown pass", "waste", "far")
@@ -111,13 +111,15 @@ class Episode:
 
     def settings(self, training: Training) -> Settings:
         method = METHODS[training.method]
-        return settings_for(method, training.recipe, len(self.known), training.changes)
+        return settings_for(method, training.recipe, training.changes)
 
     def folded(self, training: Training) -> list[Shot]:
+        """The shots that prompts are tuned on."""
         if not METHODS[training.method].class_loss:
             return self.known
-        layers = self.features.store([(shot.key, PLAIN) for shot in self.known])["layers"]
-        return with_folds(self.known, layers, self.settings(training).folds)
+        sample = tuning_sample(self.known, (settings := self.settings(training)).shots)
+        layers = self.features.store([(shot.key, PLAIN) for shot in sample])["layers"]
+        return with_folds(sample, layers, settings.folds)
 
     def texts(self, training: Training) -> dict[str, Tensor]:
         """The model's text features. They are cached by all that they depend on."""
@@ -137,6 +139,7 @@ class Episode:
             texts = fixed_texts(prompts, method, self.seed)
             if tunes:
                 relevance = None if training.relevance == "attention" else self.relevances()[training.relevance]
+                places = np.searchsorted([shot.key for shot in self.known], [shot.key for shot in shots])
 
                 def feed(photos: list[int], epoch: int) -> dict[str, Tensor]:
                     views = [
@@ -144,7 +147,7 @@ class Episode:
                         for photo in photos
                     ]
                     found = self.features.encoder.for_losses(self.features.store(views))
-                    return found if relevance is None else found | {"relevance": relevance[photos]}
+                    return found if relevance is None else found | {"relevance": relevance[places[photos]]}
 
                 fixed = Texts(texts["frozen"], texts.get("background"), clip.logit_scale)
                 texts |= tuned_texts(Tuner(prompts, fixed, method, settings, self.seed), feed, shots)
@@ -169,7 +172,7 @@ class Episode:
         shots = self.folded(training)
         examples = [Entry(self.features.key(photo), photo, role=Role.UNKNOWN) for photo in self.taken[self.misfiled :]]
         sources = Sources(
-            [*map(entry_of, shots), *examples, *self.features.synthetic],
+            [*map(entry_of, self.known), *examples, *self.features.synthetic],
             self.features.pixels,
             {shot.key: shot.fold for shot in shots},
         )

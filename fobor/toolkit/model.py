@@ -22,7 +22,7 @@ TEXTS = "model.safetensors"
 class Shot:
     """A photo, kept as photos/<key>.png. A `val` photo only sets the threshold. An `unknown` one is of no class.
 
-    One set of prompts is tuned without each fold of the training photos. A `fold` of -1 means that all have seen it.
+    One set of prompts is tuned without each fold of the training photos. All or none have seen a `fold` of -1.
     """
 
     key: str

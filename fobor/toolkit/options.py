@@ -82,7 +82,7 @@ class TrainOptions:
     def _without_effect(self) -> Iterator[tuple[str, str]]:
         """Each option that another makes pointless, with the reason."""
         method = choose(METHODS, self.method, "method")
-        settings = settings_for(method, self.recipe, 2, self.changes())
+        settings = settings_for(method, self.recipe, self.changes())
         if self.class_names and self.method == "features":
             yield "--class-names", "with a backbone that has no text tower"
         if self.prompts and not method.class_loss:

@@ -8,14 +8,15 @@ from fobor.toolkit.methods import TEMPLATE_WORDS, Method
 from fobor.toolkit.settings import Settings
 
 RECIPES: dict[str, dict[str, Any]] = {
-    # A few Adam steps from the template's words, with no crops. docs/benchmarks.md has the study behind it.
+    # A few Adam steps on a few whole photos, from the template's words. docs/benchmarks.md has the study behind it.
     "auto": {
         "initial_words": TEMPLATE_WORDS,
         "optimiser": "adam",
         "rate": 0.005,
         "momentum": 0.8,
         "weight_decay": 0,
-        "steps": 40,
+        "steps": 12,
+        "shots": 4,
         "batch": 48,
         "step_classes": 160,
         "crop": 1,
@@ -28,9 +29,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
-def settings_for(method: Method, recipe: str, photos: int, changes: Mapping[str, Any]) -> Settings:
+def settings_for(method: Method, recipe: str, changes: Mapping[str, Any]) -> Settings:
     """The method's published settings, changed by the recipe and then by the user."""
     settings = Settings().changed(method.published).changed(choose(RECIPES, recipe, "recipe"))
-    settings = settings.changed({"steps": min(settings.steps, 10 + photos // 2)})  # a few photos need fewer steps
     # Asking for a number of vectors means random ones, unless words are asked for too.
     return settings.changed({"initial_words": "", **changes} if "context" in changes else changes)

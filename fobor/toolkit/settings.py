@@ -48,7 +48,9 @@ class Settings:
     # With more classes than this, a step sees the batch's own, the most similar ones and a sample. 0 means all.
     step_classes: Annotated[int, Meta(ge=0, le=100_000)] = 0
 
-    # The photos. `views` random crops of each are encoded once, or with 0, fresh ones in every epoch.
+    # The photos. Prompts are tuned on at most `shots` of a class, or with 0, on all.
+    shots: Annotated[int, Meta(ge=0, le=100_000)] = 0
+    # `views` random crops of each are encoded once, or with 0, fresh ones in every epoch.
     # `crop` is the smallest share of a photo that a crop keeps. With 1, photos are neither cropped nor flipped.
     views: Annotated[int, Meta(ge=0, le=64)] = 0
     crop: Annotated[float, Meta(gt=0, le=1)] = 0.08
@@ -71,11 +73,11 @@ class Settings:
         return self.steps or self.epochs * math.ceil(photos / self.batch)
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
-        """With some settings replaced by values, or by their text. Setting `epochs` clears `steps`."""
+        """With some settings replaced by values, or by their text. `epochs` clears `steps` and `shots`."""
         known = {field.name: field for field in fields(self)}
         for name in changes:
             choose(known, name, "setting")
-        cleared = {"steps": 0} if "epochs" in changes else {}
+        cleared = {"steps": 0, "shots": 0} if "epochs" in changes else {}
         try:
             return msgspec.convert({**asdict(self), **cleared, **changes}, Settings, strict=False)
         except msgspec.ValidationError as error:

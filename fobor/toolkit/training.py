@@ -1,5 +1,8 @@
 """`fobor train`: class folders in, a model out."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -59,7 +62,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
         photos = collect(dataset, with_levels(preprocessing, dataset, pool), pool, folder)
         shots = [shot for shot in photos.shots if shot.trains]
         log.info(f"{counted(len(classes), 'class', 'classes')}; {options.method} with {pretrained.name}, on {device}.")
-        settings = settings_for(method, options.recipe, len(shots), changes)
+        settings = settings_for(method, options.recipe, changes)
         save_weights(pretrained.weights, folder / BACKBONE_WEIGHTS)
         texts: dict[str, Tensor] = {}
         if pretrained.text:
@@ -68,10 +71,12 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
             if method.class_loss and len(classes) > 1 and not imported:
                 fixed = Texts(texts["frozen"], texts.get("background"), pretrained.logit_scale)
                 tuner = Tuner(prompts, fixed, method, settings, options.seed)
-                feed = _feed(pretrained, photos, tuner)
-                shots = with_folds(shots, feed.fill(), settings.folds)
-                job = digest(feed.store.id, shots, words, options.method, settings, options.seed)
-                texts |= tuned_texts(tuner, feed, shots, job)
+                sample = tuning_sample(shots, settings.shots)
+                feed = _feed(pretrained, photos, sample, tuner)
+                sample = with_folds(sample, feed.fill(), settings.folds)
+                job = digest(feed.store.id, sample, words, options.method, settings, options.seed)
+                texts |= tuned_texts(tuner, feed, sample, job)
+                shots = list({shot.key: shot for shot in shots + sample}.values())
         save_weights(texts, folder / TEXTS)
         manifest = ModelManifest(
             classes,
@@ -89,11 +94,17 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     return Model.open(output)
 
 
-def _feed(pretrained: Pretrained, photos: ShotFiles, tuner: Tuner) -> FeatureFeed:
+def tuning_sample(shots: list[Shot], most: int) -> list[Shot]:
+    """The first `most` shots of each class, or with 0, all. They come in the order of their keys, which is random."""
+    places: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+    return [shot for shot in shots if not most or next(places[shot.label]) < most]
+
+
+def _feed(pretrained: Pretrained, photos: ShotFiles, sample: list[Shot], tuner: Tuner) -> FeatureFeed:
     encoder = ViewEncoder(pretrained.spec, pretrained.weights, tuner.prompts.device)
     name = digest(file_digest(photos.folder / BACKBONE_WEIGHTS), encoder.id, photos.preprocessing)
     store = FeatureStore(name, lambda views: encoder.map(photos.pixels(views, tuner.settings.crop)))
-    return FeatureFeed(encoder, store, [shot.key for shot in photos.shots if shot.trains], tuner.settings, tuner.seed)
+    return FeatureFeed(encoder, store, [shot.key for shot in sample], tuner.settings, tuner.seed)
 
 
 def _pretrained(options: TrainOptions) -> Pretrained:

@@ -65,7 +65,7 @@ def test_each_method_sums_its_published_terms(golden, batch):
     }
     for name, totals in expected.items():
         for changes, total in zip((NO_FOBOR, {}), totals, strict=True):
-            settings = settings_for(METHODS[name], "paper", 160, changes)
+            settings = settings_for(METHODS[name], "paper", changes)
             assert float(METHODS[name].loss(batch, settings)) == pytest.approx(float(total), abs=1e-4), (name, changes)
 
 
@@ -76,6 +76,6 @@ def test_few_classes_give_finite_losses_and_one_gives_no_contrast(classes):
     batch = losses.LossInputs(
         torch.zeros(3).long(), torch.randn(3, classes), patches, torch.full((3, 4), 0.25), torch.ones(3, classes)
     )
-    loss = METHODS["locoop"].loss(batch, settings_for(METHODS["locoop"], "paper", 3, {"n_patch": 9}))
+    loss = METHODS["locoop"].loss(batch, settings_for(METHODS["locoop"], "paper", {"n_patch": 9}))
     assert loss.isfinite()
     assert (loss == 0) == (classes == 1)

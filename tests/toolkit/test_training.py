@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -76,7 +77,7 @@ def test_the_paper_recipe_encodes_fresh_views_and_the_default_only_what_is_new(t
     assert sum(encoded) == 4 * 24
     write_photos(data / "anchors", 7, range(5))
     assert train(data).manifest.classes == ("anchors", *CLASSES)
-    assert sum(encoded) == 4 * 24 + 5
+    assert sum(encoded) == 4 * 24 + 4  # prompts are tuned on four photos of a class
 
 
 @pytest.mark.parametrize("recipe", ["auto", "paper"])
@@ -219,3 +220,15 @@ def test_weights_come_from_a_file_and_a_failed_download_says_what_to_do(task, tm
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     with pytest.raises(FoborError, match=r"Offline, download .* --weights FILE"):
         fobor.train(task / "train", tmp_path / "model", backbone="RN50")
+
+
+def test_prompts_are_tuned_on_a_few_photos_of_each_class_and_the_model_keeps_all(train, tmp_path):
+    data = write_classes(tmp_path / "data")
+    whole = train(data)
+    untuned = [shot for shot in whole.manifest.shots if shot.fold < 0]
+    assert Counter(shot.label for shot in untuned) == {0: 4, 1: 4, 2: 4}
+    every = train(data, settings={"shots": 0})
+    assert min(shot.fold for shot in every.manifest.shots) == 0
+    for shot in untuned:
+        (data / shot.name).unlink()
+    torch.testing.assert_close(train(data).texts()["text"], whole.texts()["text"])
