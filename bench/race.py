@@ -1,32 +1,67 @@
-"""Time bundles from files to rows, beside the first of them and beside a ViT-B/16 on stock runtimes.
+"""Time bundles from files to rows, beside the default encoder on stock runtimes. OpenVINO's int8 is the fastest peer.
 
-Contenders take turns within one run, and each keeps its best. Run nothing else meanwhile.
+Contenders take turns within one run. Rates are medians over the rounds, and so are their ratios. Run nothing else
+meanwhile. The first run converts the peer's encoder, which takes minutes, and keeps it in the cache.
 """
 
-import tempfile
 from pathlib import Path
 
 import click
+import numpy as np
 
 from bench.peers import Peers
 from bench.speed import serving
-from bench.timing import race
+from bench.timing import turns
+from bench.verdicts import OPEN_SET, print_row
 from fobor.inputs.photos.walk import Walk
+from fobor.system import cache
+
+FOLDER = click.Path(exists=True, path_type=Path)
+PEER = "OpenVINO int8"
 
 
-@click.command(help=__doc__)
-@click.argument("photos", type=click.Path(exists=True, path_type=Path))
-@click.argument("bundles", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
+def sample(folder: Path, count: int) -> list[str]:
+    paths = list(Walk(folder))
+    return paths[:: max(1, len(paths) // count)][:count]
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("photos", type=FOLDER)
+@click.argument("bundles", type=FOLDER, nargs=-1, required=True)
+@click.option("--count", default=48, show_default=True, help="Photos a turn.")
 @click.option("--rounds", default=3, show_default=True)
-def main(photos: Path, bundles: tuple[Path, ...], rounds: int) -> None:
-    paths = list(Walk(photos))
-    with tempfile.TemporaryDirectory() as scratch:
-        stock, ours = Peers(Path(scratch), paths), {str(bundle): (serving(bundle), paths) for bundle in bundles}
-        peers = {"stock OpenVINO": stock.openvino(int8=False), "open_clip bf16": stock.open_clip("bf16")}
-        rates = race(ours | {name: (loop, paths[: len(paths) // 4]) for name, loop in peers.items()}, rounds)
-    print("| | photos/s | over the first | over stock OpenVINO |\n|---|---|---|---|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.1f} | {rate / rates[str(bundles[0])]:.2f} | {rate / rates['stock OpenVINO']:.2f} |")
+def kinds(photos: Path, bundles: tuple[Path, ...], count: int, rounds: int) -> None:
+    """Several bundles and all the peers, on one folder of photos."""
+    paths = sample(photos, count)
+    stock, loops = Peers(cache.section("peers"), paths), {bundle.name: serving(bundle) for bundle in bundles}
+    loops |= {PEER: stock.openvino(int8=True), "OpenVINO": stock.openvino(int8=False)}
+    rates = turns({name: (loop, paths) for name, loop in loops.items()}, rounds)
+    print(f"| | photos/s | over {PEER} |\n|---|---|---|")
+    for name, own in rates.items():
+        print(f"| {name} | {np.median(own):.1f} | {np.median(np.divide(own, rates[PEER])):.2f} |")
+
+
+@main.command()
+@click.argument("folder", type=FOLDER)
+@click.argument("bundles", type=FOLDER)
+@click.option("--tasks", "names", default=",".join(OPEN_SET), show_default=True)
+@click.option("--count", default=32, show_default=True, help="Photos a turn.")
+@click.option("--rounds", default=3, show_default=True)
+def tasks(folder: Path, bundles: Path, names: str, count: int, rounds: int) -> None:
+    """Each task's bundle from `bench.verdicts`, on that task's known photos."""
+    samples = {name: sample(folder / name / "test" / "known", count) for name in names.split(",")}
+    peer, rows = Peers(cache.section("peers"), next(iter(samples.values()))).openvino(int8=True), []
+    print(f"| task | photos/s | {PEER} | percent of its rate |\n|---|---|---|---|")
+    for name, paths in samples.items():
+        ours, theirs = turns({name: (serving(bundles / f"{name}.bundle"), paths), PEER: (peer, paths)}, rounds).values()
+        rows.append(np.median([ours, theirs, 100 * np.divide(ours, theirs)], 1).tolist())
+        print_row(name, rows[-1])
+    print_row("mean", np.mean(rows, 0).tolist())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,36 @@
+"""How long `train` and `export` take together, beside `serve-batch` of the same photos. Run nothing else meanwhile.
+
+Each round starts with an empty cache, as a first run does once the weights are downloaded.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+
+from bench.verdicts import fobor, print_row
+
+
+@click.command(help=__doc__)
+@click.argument("folders", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
+@click.option("--rounds", default=3, show_default=True)
+def main(folders: tuple[Path, ...], rounds: int) -> None:
+    print("| classes | train, s | export, s | serve-batch, s | ratio |\n" + "|---" * 5 + "|")
+    for folder in folders:
+        rows = []
+        for _ in range(rounds):
+            with tempfile.TemporaryDirectory() as scratch:
+                os.environ["FOBOR_CACHE"], model, bundle = (
+                    f"{scratch}/{name}" for name in ("cache", "model", "bundle")
+                )
+                train = fobor("-q", "train", folder, "-o", model)[1]
+                export = fobor("-q", "export", model, "-o", bundle)[1]
+                serve = fobor("-q", "serve-batch", bundle, folder, "-o", "-")[1]
+            rows.append([train, export, serve, (train + export) / serve])
+        print_row(str(folder), np.median(rows, 0).tolist())
+
+
+if __name__ == "__main__":
+    main()
