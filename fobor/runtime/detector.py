@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 
 from fobor.bundle.bundle import BUNDLES, SERVED, UNFAMILIAR, Bundle
 from fobor.errors import check
+from fobor.inputs.photos.boxes import Box, as_box, cut_out
 from fobor.inputs.photos.decode import Source
 from fobor.inputs.photos.light import light_of
 from fobor.inputs.photos.pool import DecodePool
@@ -252,12 +253,24 @@ class Detector:
         """The engine, device and precision really used."""
         return dict(self._running().batcher.engines.description)
 
-    def predict(self, photos: Source | Iterable[Source], *, bgr: bool | None = None) -> list[Result]:
+    def predict(
+        self, photos: Source | Iterable[Source], *, boxes: Iterable[Any] | None = None, bgr: bool | None = None
+    ) -> list[Result]:
         """A result for each photo: a path, encoded bytes, an open file, a PIL image, an array or a torch tensor.
 
-        A photo that can't be read gets the verdict "error"; nothing is raised.
+        A photo that can't be read gets the verdict "error"; nothing is raised. With `boxes`, there is a result for
+        each of those, photo by photo. A box is left, top, right and bottom, in pixels or as shares of the photo.
         """
+        if boxes is not None:
+            checked, taken = list(map(as_box, boxes)), self._taken(as_many(photos), True, bgr)
+            parts = [(path, crop) for path, photo in taken if checked for crop in self.crops(photo, checked)]
+            results = self.predict([crop for _, crop in parts], bgr=False)
+            return [replace(result, path=path) for (path, _), result in zip(parts, results, strict=True)]
         return [result for scored in self.score(photos, bgr=bgr) for result in self.results(scored)]
+
+    def crops(self, photo: Source, boxes: Sequence[Box]) -> list[Any]:
+        """Those parts of a photo, to be scored as photos. One that can't be had is a Failure, which gets an error."""
+        return cut_out(photo, boxes, self._running().bundle.manifest.preprocessing, self.pool)
 
     def stream(self, photos: Source | Iterable[Source], *, bgr: bool | None = None) -> Iterator[Result]:
         """As `predict`, lazily, in memory that does not grow with the number of photos.
@@ -285,12 +298,12 @@ class Detector:
         taken = self._taken(many, settled or isinstance(many, list | tuple), bgr)
         return in_order(loaded.submit, batched(taken, size, strict=False), loaded.batcher.window // size)
 
-    def submit(self, photos: Sequence[Source]) -> list[Future[ScoredBatch]]:
+    def submit(self, photos: Sequence[Source], bgr: bool | None = None) -> list[Future[ScoredBatch]]:
         """Start on some photos, which must not change meanwhile. Calls that overlap share batches.
 
         One bundle scores them all, a batch for each future.
         """
-        loaded, taken = self._running(), self._taken(photos, True, None)
+        loaded, taken = self._running(), self._taken(photos, True, bgr)
         return list(map(loaded.submit, batched(taken, loaded.batcher.engines.batch_size, strict=False)))
 
     def _taken(self, photos: Iterable[Source], settled: bool, bgr: bool | None) -> Iterator[tuple[str | None, Any]]:

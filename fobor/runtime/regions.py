@@ -2,7 +2,7 @@
 
 import numpy as np
 
-Box = tuple[float, float, float, float]
+from fobor.inputs.photos.boxes import Box
 
 # The region holds the patches that touch the peak and rise at least this share of the way to it from the median.
 REGION_LEVEL = 0.6

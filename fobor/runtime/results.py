@@ -8,8 +8,9 @@ import numpy as np
 from fobor.bundle.bundle import UNFAMILIAR, Manifest
 from fobor.calib.calibration import margins
 from fobor.errors import check
+from fobor.inputs.photos.boxes import Box
 from fobor.runtime.engines.base import Outputs
-from fobor.runtime.regions import Box, as_map, worst_box
+from fobor.runtime.regions import as_map, worst_box
 
 Verdict = Literal["known", "unknown", "review", "error"]
 MAX_TOP = 100

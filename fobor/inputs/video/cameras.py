@@ -1,11 +1,11 @@
-"""Live sources. Each is read on threads of its own, and only its newest frame waits to be scored."""
+"""Live sources. Each is read on threads of its own, and only its newest frame, or its items, wait to be scored."""
 
 import queue
 import threading
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from datetime import UTC, datetime
@@ -14,13 +14,16 @@ from itertools import count
 from typing import Any, Self
 
 from fobor.errors import FoborError, check
-from fobor.inputs.video.frames import Frame, Gap, cause_in, picture, starts_period
+from fobor.inputs.video.files import TRACKING_SIDE, item_finder
+from fobor.inputs.video.frames import Frame, Gap, Item, cause_in, starts_period
 from fobor.inputs.video.sources import DEVICE, import_av, public_name
 from fobor.system.progress import log
 
 # A camera that gives no new picture for this many seconds has broken. The first may have to wait for a keyframe.
 TIMEOUT_SECONDS, FIRST_TIMEOUT_SECONDS = 10.0, 30.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0
+# Following skips frames while it is further behind than this, and an item that finds this many waiting is an error.
+MOST_FRAMES_BEHIND, MOST_ITEMS_WAITING = 25, 100
 REMEDY = "Check its address, user and password, and that no other program holds it."
 TLS_REMEDY = " A certificate that the camera made itself is refused, unless the variable SSL_CERT_FILE names a copy."
 
@@ -30,11 +33,15 @@ class Cameras:
 
     `counts` has the frames that were `dropped` for coming faster than they were taken, and the `reconnections`. A
     source that gives no picture at first is an error, since its address is the likely cause.
+
+    With `last_items`, which has each camera's last item number so far, it gives items in place of frames.
     """
 
-    def __init__(self, sources: Sequence[str], side: float, every: float | None) -> None:
-        self.side, self.every, self.counts = side, every, Counter[str]()
-        self._newest, self._gaps = dict[str, Callable[[], Frame]](), list[Gap]()
+    def __init__(
+        self, sources: Sequence[str], side: float, every: float | None, last_items: Counter[str] | None = None
+    ) -> None:
+        self.side, self.every, self.counts, self._last_items = side, every, Counter[str](), last_items
+        self._newest, self._events = dict[str, Callable[[], Frame]](), list[Item | Gap]()
         self._arrived, self._closed = threading.Condition(), threading.Event()
         self._opened = {source: Future[None]() for source in sources}
         self._threads = [threading.Thread(target=self._follow, args=(source,), daemon=True) for source in sources]
@@ -55,21 +62,28 @@ class Cameras:
         for thread in self._threads:
             thread.join(1)
 
-    def take(self, timeout: float) -> list[Frame | Gap]:
-        """The newest frame of each source that has one, and any new gaps. Only these frames are converted to RGB."""
+    def take(self, timeout: float) -> list[Frame | Item | Gap]:
+        """The newest frame of each source, and any new items and gaps. Only these frames are converted to RGB."""
         with self._arrived:
-            self._arrived.wait_for(lambda: self._newest or self._gaps, timeout)
-            newest, gaps, self._newest, self._gaps = self._newest, self._gaps, {}, []
-        return sorted([*(convert() for convert in newest.values()), *gaps], key=lambda item: item.seconds)
+            self._arrived.wait_for(lambda: self._newest or self._events, timeout)
+            newest, events, self._newest, self._events = self._newest, self._events, {}, []
+        taken: list[Frame | Item | Gap] = [*(convert() for convert in newest.values()), *events]
+        return sorted(taken, key=lambda each: each.last_seen if isinstance(each, Item) else each.seconds)
+
+    def take_last(self) -> list[Frame | Item | Gap]:
+        """Stop reading, and give what still waits, with the items that are in view."""
+        self.__exit__()
+        return self.take(0)
 
     def _follow(self, source: str) -> None:
         """Connect again and again until closed. Each break gives one gap, however many tries it lasts."""
         name, opened, numbers = public_name(source), self._opened[source], count()
         started, before, pause, frozen = 0.0, -1.0, FIRST_PAUSE, set[int]()
+        finder = None if self._last_items is None else item_finder(self.side)
         while not self._closed.is_set():
             try:
                 with closing(_receive(source, self._closed, frozen)) as received:
-                    for raw, aspect in received:
+                    for raw, aspect, backlog in received:
                         if not opened.done():
                             started = time.monotonic()
                             opened.set_result(None)
@@ -77,8 +91,13 @@ class Cameras:
                         if pause > FIRST_PAUSE:
                             log.warning("%s is connected again, after %.1f s.", name, seconds - before)
                             self.counts["reconnections"] += 1
-                        if starts_period(seconds, before, self.every):
-                            self._offer(source, partial(self._frame, name, number, seconds, now, raw, aspect))
+                        frame = partial(Frame.of, name, number, seconds, now, raw, aspect)
+                        if finder and backlog > MOST_FRAMES_BEHIND:
+                            self.counts["dropped"] += 1
+                        elif finder:
+                            self._queue(finder.see(frame(TRACKING_SIDE)))
+                        elif starts_period(seconds, before, self.every):
+                            self._offer(source, partial(frame, self.side))
                         before, pause = seconds, FIRST_PAUSE
             except FoborError as cause:
                 if not opened.done():
@@ -87,14 +106,22 @@ class Cameras:
                     return
                 if pause == FIRST_PAUSE:
                     log.warning("%s has broken off (%s). Trying to connect again.", name, cause)
-                    with self._arrived:
-                        self._gaps.append(Gap(name, round(before, 3), f"the camera has broken off: {cause}", now))
-                        self._arrived.notify()
+                    self._queue([Gap(name, round(before, 3), f"the camera has broken off: {cause}", now)])
                 self._closed.wait(pause)
                 pause = min(2 * pause, LONGEST_PAUSE)
+        self._queue(finder.end() if finder else ())
 
-    def _frame(self, name: str, number: int, seconds: float, now: str, raw: Any, aspect: Any) -> Frame:
-        return Frame(name, number, round(seconds, 3), picture(raw, aspect, self.side), now)
+    def _queue(self, events: Iterable[Item | Gap]) -> None:
+        with self._arrived:
+            for event in events:
+                if isinstance(event, Item):
+                    number = event.number + (self._last_items or {}).get(event.path, 0)
+                    late = Gap(
+                        event.path, event.seconds, f"item {number} came faster than it could be scored", event.time
+                    )
+                    event = event._replace(number=number) if len(self._events) < MOST_ITEMS_WAITING else late
+                self._events.append(event)
+                self._arrived.notify()
 
     def _offer(self, source: str, frame: Callable[[], Frame]) -> None:
         with self._arrived:
@@ -103,8 +130,8 @@ class Cameras:
             self._arrived.notify()
 
 
-def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generator[tuple[Any, Any]]:
-    """The frames of one connection, each with its pixels' aspect. It raises the cause when the connection breaks.
+def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generator[tuple[Any, Any, int]]:
+    """The frames of one connection, each with its pixels' aspect and how many more wait. A break raises its cause.
 
     FFmpeg's own timeout misses a stalled device, and a camera that still sends sound. So it runs on a thread that can
     be left behind. `frozen` holds the checksum of a picture that stands still, which is reported only once.
@@ -123,7 +150,7 @@ def _receive(source: str, closed: threading.Event, frozen: set[int]) -> Generato
             elif time.monotonic() - changed > timeout and checksum not in frozen:
                 frozen.add(checksum)
                 raise FoborError(f"it has sent the very same picture for {timeout:g} s")
-            yield item[:2]
+            yield item[0], item[1], news.qsize()
     except queue.Empty:
         raise FoborError(f"it has sent no picture for {timeout:g} s") from None
     finally:

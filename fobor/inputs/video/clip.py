@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fobor.errors import check
-from fobor.inputs.video.frames import Frame, Gap, cause_in, picture
+from fobor.inputs.video.frames import Frame, Gap, cause_in
 from fobor.inputs.video.sources import import_av
 from fobor.inputs.video.timeline import Timeline
 
@@ -100,8 +100,7 @@ class Clip:
         return place if self.is_wanted(*place, before) else None
 
     def frame(self, place: Position, decoded: Any) -> Frame:
-        pixels = picture(decoded, self.stream.sample_aspect_ratio, self.side)
-        return Frame(self.path, place[0], round(place[1], 3), pixels)
+        return Frame.of(self.path, *place, None, decoded, self.stream.sample_aspect_ratio, self.side)
 
     def _gap(self, seconds: float, fault: str) -> Gap:
         return Gap(self.path, round(seconds, 3), f"the video {fault}")

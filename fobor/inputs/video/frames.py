@@ -1,13 +1,18 @@
 """What a video source gives, and how a decoded frame becomes the picture that a player shows."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from fobor.errors import check
+from fobor.inputs.photos.boxes import Box, crop, side_for
 from fobor.inputs.photos.colour import HLG, PQ, hlg_light, pq_light
 from fobor.inputs.photos.decode import DRAFT_HEADROOM, MAX_PIXELS
+from fobor.inputs.photos.worker import Failure
 from fobor.inputs.video.sources import import_av
 
 if TYPE_CHECKING:
@@ -21,13 +26,52 @@ BT2020_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.008
 
 
 class Frame(NamedTuple):
-    """A decoded frame. `number` and `seconds` count from its source's start. `time` is a camera frame's, in UTC."""
+    """A decoded frame. `number` and `seconds` count from its source's start. `time` is a camera frame's, in UTC.
+
+    `enlarged` gives the picture again for another side.
+    """
 
     path: str
     number: int
     seconds: float
     pixels: np.ndarray
-    time: str | None = None
+    time: str | None
+    enlarged: Callable[[float], np.ndarray]
+
+    @classmethod
+    def of(
+        cls,
+        path: str,
+        number: int,
+        seconds: float,
+        time: str | None,
+        raw: VideoFrame,
+        aspect: AVRational | None,
+        side: float,
+    ) -> Frame:
+        return cls(path, number, round(seconds, 3), picture(raw, aspect, side), time, partial(picture, raw, aspect))
+
+    def crops(self, boxes: Sequence[Box], side: float) -> list[np.ndarray | Failure]:
+        image = Image.fromarray(self.enlarged(side_for(boxes, side)))
+        return [crop(image, box, side) for box in boxes]
+
+
+class Item(NamedTuple):
+    """A thing that has passed the camera, with its `number` from 1, and crops of it as `views`, the best first.
+
+    `frame`, `seconds`, `time` and `box` are the best view's. It was in view from `first_seen` until it was decided, at
+    `last_seen`.
+    """
+
+    path: str
+    number: int
+    frame: int
+    seconds: float
+    time: str | None
+    first_seen: float
+    last_seen: float
+    box: Box
+    views: list[np.ndarray]
 
 
 class Gap(NamedTuple):
