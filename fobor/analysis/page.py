@@ -14,6 +14,7 @@ from fobor.analysis.pictures import caption
 from fobor.analysis.thumbnails import thumbnails
 from fobor.bundle.bundle import Bundle
 from fobor.calib.threshold import fit_threshold
+from fobor.inputs.photos.boxes import Box
 from fobor.system.files import PathLike, replacing
 
 # The stops of the slider, as shares of known photos that pass.
@@ -31,6 +32,7 @@ class ScoredPhoto(NamedTuple):
     truth: str | None = None
     frame: int | None = None
     moment: str = ""
+    box: Box | None = None
 
 
 class Page:
@@ -73,8 +75,8 @@ class Page:
         galleries = {**galleries, "Nearest the threshold": sorted(everything, key=lambda p: abs(self.clearance(p)))}
         shown = [photo for photos in galleries.values() for photo in photos[:PHOTOS_A_GALLERY]]
         # A file that was replaced has several rows, and its picture is that of the last.
-        latest = {(photo.path, photo.frame): photo for photo in everything}
-        drawn = thumbnails(self.bundle, list(dict.fromkeys((photo.path, photo.frame) for photo in shown)))
+        latest = {(photo.path, photo.frame, photo.box): photo for photo in everything}
+        drawn = thumbnails(self.bundle, list(dict.fromkeys((photo.path, photo.frame, photo.box) for photo in shown)))
         pictures = {latest[place]: picture for place, picture in drawn.items()}
         # The folders that all the shown photos share are left out of their names.
         shared = os.path.commonprefix([photo.path for photo in shown]).rfind(os.sep) + 1  # noqa: RUF071

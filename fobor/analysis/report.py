@@ -12,7 +12,7 @@ from fobor.analysis.page import Page, ScoredPhoto, readable
 from fobor.bundle.bundle import Bundle
 from fobor.serving.drift import DriftMonitor
 from fobor.serving.result_file import read_rows
-from fobor.serving.rows import frame_of
+from fobor.serving.rows import box_of, frame_of
 from fobor.system.files import PathLike, check_output
 
 MARK = b'<meta name="generator" content="fobor">'
@@ -67,7 +67,7 @@ def report_results(bundle: PathLike, results: PathLike, path: PathLike) -> None:
         elif row["verdict"] == "error":
             errors.append((row["path"], row["error"]))
         elif row["score"] is not None:
-            photo = ScoredPhoto(row["path"], row["label"] or "", row["score"], row["verdict"])
+            photo = ScoredPhoto(row["path"], row["label"] or "", row["score"], row["verdict"], box=box_of(row))
             if frame_of(row):
                 is_live = is_live or bool(row["time"])
                 photo = photo._replace(frame=row["frame"], moment=row["time"] or f"at {row['seconds']} s")

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from fobor.analysis import pictures
 from fobor.bundle.bundle import Bundle
 from fobor.errors import FoborError
-from fobor.inputs.photos.decode import Source
+from fobor.inputs.photos.boxes import Box, cut_out
 from fobor.inputs.photos.pool import DecodePool
+from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.inputs.photos.worker import Failure
 from fobor.inputs.video.files import read_video
 from fobor.inputs.video.frames import Frame
@@ -22,14 +22,15 @@ from fobor.runtime.detector import Detector
 
 SIDE = 128
 
-# A photo's path, or a video's with the number of a frame.
-type Place = tuple[str, int | None]
+# A photo's path, or a video's with the number of a frame, and the box of an item or a region there.
+type Place = tuple[str, int | None, Box | None]
 
 
 def thumbnails(bundle: Bundle, places: Sequence[Place]) -> dict[Place, dict[str, Any]]:
     """JPEGs in base 64. A photo that can no longer be read, such as a camera's frame, is left out."""
-    preprocessing, sources = bundle.manifest.preprocessing, _sources(places, bundle)
+    preprocessing = bundle.manifest.preprocessing
     with DecodePool() as pool:
+        sources = _sources(places, preprocessing, pool)
         photos = {
             place: pictures.seen(pixels, preprocessing.margin, SIDE)
             for place, pixels in zip(sources, pool.map(preprocessing.load, sources.values()), strict=True)
@@ -45,14 +46,19 @@ def thumbnails(bundle: Bundle, places: Sequence[Place]) -> dict[Place, dict[str,
     return drawn
 
 
-def _sources(places: Sequence[Place], bundle: Bundle) -> dict[Place, Source]:
-    sources: dict[Place, Source] = {(path, frame): path for path, frame in places if frame is None}
-    for video in {path for path, frame in places if frame is not None and Path(path).is_file()}:
-        numbers = {frame for path, frame in places if path == video}
+def _sources(places: Sequence[Place], preprocessing: Preprocessing, pool: DecodePool) -> dict[Place, Any]:
+    sources: dict[Place, Any] = {
+        (path, frame, box): cut_out(path, [box], preprocessing, pool)[0] if box else path
+        for path, frame, box in places
+        if frame is None
+    }
+    for video in {path for path, frame, _ in places if frame is not None and Path(path).is_file()}:
+        numbers, side = {frame for path, frame, _ in places if path == video}, preprocessing.least_side()
         with suppress(FoborError):  # PyAV may not be installed here.
-            for item in read_video(video, bundle.manifest.preprocessing.least_side(), only=numbers.__contains__):
-                if isinstance(item, Frame):
-                    sources[video, item.number] = np.ascontiguousarray(item.pixels)
+            for frame in read_video(video, side, only=numbers.__contains__):
+                for place in places:
+                    if isinstance(frame, Frame) and place[:2] == (video, frame.number):
+                        sources[place] = frame.crops([place[2]], side)[0] if place[2] else frame.pixels
     return sources
 
 

@@ -26,6 +26,13 @@ def result_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _regions(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
+    regions = {name.strip(): box for name, _, box in (text.rpartition("=") for text in texts)}
+    if "" in regions or len(regions) < len(texts):
+        raise click.BadParameter("give each region a name of its own, such as left=0,0,0.5,1.")
+    return regions or None
+
+
 @click.command("serve-batch")
 @click.argument("bundle", type=PATH)
 @click.argument("paths", type=PATH, nargs=-1)
@@ -49,6 +56,17 @@ def result_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--every", type=float, metavar="SECONDS", help="Score one frame of a video or camera in each such period."
 )
+@click.option("--items", is_flag=True, help="Write one row for each thing that passes in a video or before a camera.")
+@click.option(
+    "--region",
+    "regions",
+    multiple=True,
+    callback=_regions,
+    metavar="NAME=L,T,R,B",
+    help="Write a row for this part of every photo or frame, in shares of it or in pixels. Repeatable.",
+)
+@click.option("--publish", metavar="ADDRESS", help="Also send each row to mqtt://HOST/TOPIC, or to an http:// webhook.")
+@click.option("--metrics", type=int, metavar="PORT", help="Give counts by class to Prometheus, on the loopback.")
 @result_options
 @click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page to look at.")
 @click.option("--ray", metavar="ADDRESS|local", help="Score on a Ray cluster.")

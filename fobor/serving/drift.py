@@ -15,7 +15,7 @@ from fobor.bundle.bundle import Bundle
 from fobor.inputs.photos.light import light_of
 from fobor.inputs.photos.worker import Failure, attempt
 from fobor.runtime.detector import ScoredBatch
-from fobor.serving.rows import Row, frame_of
+from fobor.serving.rows import Row, is_picture
 from fobor.serving.scoring import Batch, Sink
 from fobor.system.progress import log
 
@@ -109,7 +109,7 @@ class DriftMonitor:
         scored = [row for row in rows if row["score"] is not None and row["label"] in labels]
         lights = {}
         if manifest.light:
-            passing = [at for at, row in enumerate(scored) if row["verdict"] == "known" and not frame_of(row)]
+            passing = [at for at, row in enumerate(scored) if row["verdict"] == "known" and not is_picture(row)]
             for at in passing[:: max(1, len(passing) // MOST_REREAD)][: MOST_REREAD - self._reread]:
                 self._reread += 1
                 if not isinstance(pixels := attempt(manifest.preprocessing.load, scored[at]["path"]), Failure):
@@ -157,7 +157,7 @@ def drift_sink(monitor: DriftMonitor, bundle: Bundle) -> Sink:
     last: dict[str, float] = {}  # for some videos and cameras, the second that was last observed
 
     def is_due(row: Row) -> bool:
-        if row["seconds"] is None:
+        if row["seconds"] is None or row.get("item"):
             return True
         if due := abs(row["seconds"] - last.get(row["path"], -math.inf)) >= DRIFT_SECONDS:
             if len(last) > 1000:

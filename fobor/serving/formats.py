@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple, get_args
 
 from fobor.errors import FoborError
 from fobor.runtime.results import Verdict
-from fobor.serving.rows import FIRST_COLUMNS, Row, is_number, own_columns
+from fobor.serving.rows import FIRST_COLUMNS, WHOLE_NUMBERS, Row, is_number, own_columns
 from fobor.serving.stamps import WHOLE_STAMP
 
 VERDICTS = get_args(Verdict)
@@ -67,12 +67,12 @@ class Record(NamedTuple):
 
 
 def _typed(column: str, value: Any) -> str | float:
-    if not (is_number(column) or column == "frame"):
+    if not (is_number(column) or column in WHOLE_NUMBERS):
         return str(value)
     number = float(str(value).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    if not (0 <= number < 2**31 if column == "frame" else math.isfinite(number)):
+    if not (0 <= number < 2**31 if column in WHOLE_NUMBERS else math.isfinite(number)):
         raise ValueError
-    return int(number) if column == "frame" else number
+    return int(number) if column in WHOLE_NUMBERS else number
 
 
 def foreign(path: Path, lack: str = "") -> FoborError:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fobor.errors import require
 from fobor.serving.formats import NEEDED, Record, foreign
-from fobor.serving.rows import Row, is_number, own_columns
+from fobor.serving.rows import WHOLE_NUMBERS, Row, is_number, own_columns
 from fobor.system.files import replacing
 
 ROWS_A_GROUP = 16_384
@@ -29,7 +29,7 @@ def extend(path: Path, names: Sequence[str], rows: Iterable[Row]) -> None:
 
     earlier = pq.read_schema(path) if path.exists() else pa.schema([])
     types = {
-        name: pa.int64() if name == "frame" else pa.float64() if is_number(name) else pa.string()
+        name: pa.int64() if name in WHOLE_NUMBERS else pa.float64() if is_number(name) else pa.string()
         for name in (*own_columns(tuple(earlier.names)), *names)
     }
     schema = pa.schema({field.name: field.type for field in earlier} | types | {RAW_PATH: pa.binary()})

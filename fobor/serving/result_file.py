@@ -17,7 +17,7 @@ from fobor.errors import FoborError, check
 from fobor.inputs.video.sources import public_name
 from fobor.serving import parquet
 from fobor.serving.formats import FORMATS, Format, Record
-from fobor.serving.rows import Row, frame_of
+from fobor.serving.rows import Row, frame_of, part_of
 from fobor.serving.scoring import Batch
 from fobor.serving.stamps import checksum, is_corrected, sealed, stamp_of
 from fobor.system.locking import exclusive
@@ -236,7 +236,7 @@ def _encoded(text: str) -> bytes:
 
 def _identity(row: Row) -> int:
     """The same for two copies of a row, whatever a person has since done to one's verdict or label."""
-    return hash((os.path.normpath(str(row["path"])), row["stamp"], frame_of(row)))
+    return hash((os.path.normpath(str(row["path"])), row["stamp"], frame_of(row), part_of(row)))
 
 
 def _take(present: Counter[int], row: Row) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fobor.errors import FoborError
 from fobor.serving.formats import Record
 from fobor.serving.ledger import Ledger
-from fobor.serving.rows import FRAME_COLUMNS, WHERE_COLUMNS, Row, frame_of, is_live
+from fobor.serving.rows import FRAME_COLUMNS, WHERE_COLUMNS, Row, is_live, is_picture
 from fobor.serving.scoring import Batch, Outcome
 from fobor.serving.stamps import Stamp, checksum, is_corrected, still_holds
 
@@ -33,12 +33,13 @@ class EarlierRows:
             earlier, names = str(record.values["run"]).strip(), record.values.keys()
             # An endless run takes up a bundle that is taught, which changes the part of `run` after the hyphen.
             is_related = earlier.partition("-")[0] == run.partition("-")[0] and {*columns} <= names
-            if (earlier == run and needed <= names) or (endless and is_related):
+            has_same_parts = all((name in columns) == (name in names) for name in ("item", "region"))
+            if has_same_parts and ((earlier == run and needed <= names) or (endless and is_related)):
                 return
         if record:
             raise FoborError(
-                f"{record.file} was made with another bundle, threshold, --top, --review or --where, or with no video. "
-                "Choose another output, or --overwrite."
+                f"{record.file} was made with another bundle, threshold, --top, --review, --where, --items or "
+                "--region, or with no video. Choose another output, or --overwrite."
             )
 
     def check_labels(self, run: str) -> None:
@@ -54,7 +55,7 @@ class EarlierRows:
         for row in map(self._row, self._records()):
             ledger.add(row)
             holds = not is_live(row) and still_holds(row["path"], Stamp.of(row).file)
-            if holds and lacks_frame and frame_of(row) and lacks_frame(row):
+            if holds and lacks_frame and is_picture(row) and lacks_frame(row):
                 ledger.redo(row)
             elif holds or is_live(row) or not os.path.lexists(row["path"]):
                 yield Batch([Outcome(row, is_new=False)])

@@ -2,18 +2,22 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
-from typing import NamedTuple
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fobor.bundle.bundle import Bundle
+from fobor.head.ops import NUMPY
 from fobor.inputs.photos.depth import SIXTEEN_BITS
+from fobor.inputs.photos.worker import Failure
 from fobor.runtime.detector import Detector, ScoredBatch
 from fobor.runtime.results import DecisionRule, Result
 from fobor.serving.captures import Capture
 from fobor.serving.rows import Row, to_row
 from fobor.system.files import digest
+from fobor.system.streams import as_they_come
 
 PREPROCESSING_FIELDS = ("size", "resize", "interpolation", "frame", "margin", "region")
 CALIBRATION_FIELDS = (
@@ -31,7 +35,7 @@ CALIBRATION_FIELDS = (
 
 
 class Outcome(NamedTuple):
-    """A row, with its `pixels` if it is a frame's. It is not new if the result file has it already."""
+    """A row, with its `pixels` if it is a frame's or a crop's. It is not new if the result file has it already."""
 
     row: Row
     pixels: np.ndarray | None = None
@@ -87,9 +91,42 @@ def score(detector: Detector, captures: Iterable[Capture]) -> Iterator[Batch]:
         while waiting and (answers or waiting[0].error):
             capture = waiting.popleft()
             result, failure = (Result(None, "error", error=capture.error), None) if capture.error else answers.popleft()
-            # An error that may pass, such as a network share being away, gets no stamp, so --resume tries it again.
-            row = to_row(result, run, None if failure and not failure.lasting else capture.stamp)
-            row |= {"path": capture.path, "frame": capture.frame, "seconds": capture.seconds, "time": capture.time}
-            if not (result.error and capture.is_early):
-                outcomes.append(Outcome(row, capture.pixels))
+            outcomes += _outcome(capture, result, failure, run)
         yield Batch(outcomes, scored)
+
+
+def score_items(detector: Detector, captures: Iterable[Capture]) -> Iterator[Batch]:
+    """As `score`, but each row is given as soon as its capture's views are scored, while a thread reads on."""
+    waiting: deque[Capture] = deque()
+
+    def photos() -> Iterator[Any]:
+        for capture in captures:
+            waiting.append(capture)
+            photo = capture.path if capture.pixels is None else capture.pixels
+            yield from [Failure(capture.error)] if capture.error else capture.views or [photo]
+
+    run, ahead = run_id(detector.bundle, detector.rule), 4 * detector.batch_size
+    batches = as_they_come(lambda photo: detector.submit([photo], bgr=False)[0], photos(), ahead)
+    for first in batches:
+        capture = waiting.popleft()
+        scored = _averaged([first, *islice(batches, len(capture.views[1:]))])
+        yield Batch(_outcome(capture, detector.results(scored)[0], scored.failures[0], run), scored)
+    yield Batch([])
+
+
+def _averaged(views: list[ScoredBatch]) -> ScoredBatch:
+    """The best view, with the mean score and class logits of them all. The fit sets a threshold by the same means."""
+    outputs = [view.outputs for view in views if view.outputs]
+    if len(outputs) < 2:
+        return views[0]
+    logits = np.mean([np.log(each["probabilities"].clip(1e-30)) for each in outputs], 0)
+    means = {"score": np.mean([each["score"] for each in outputs], 0), "probabilities": NUMPY.softmax(logits)}
+    return replace(views[0], outputs=outputs[0] | means)
+
+
+def _outcome(capture: Capture, result: Result, failure: Failure | None, run: str) -> list[Outcome]:
+    """There is none for an error in a file that may still be being written."""
+    # An error that may pass, such as a network share being away, gets no stamp, so --resume tries it again.
+    row = to_row(result, run, None if failure and not failure.lasting else capture.stamp) | capture.columns
+    row |= {"path": capture.path, "frame": capture.frame, "seconds": capture.seconds, "time": capture.time}
+    return [] if result.error and capture.is_early else [Outcome(row, capture.pixels)]

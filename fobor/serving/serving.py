@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,13 @@ from fobor.serving import cluster
 from fobor.serving.captures import Source
 from fobor.serving.drift import DriftMonitor, drift_sink
 from fobor.serving.ledger import Ledger
+from fobor.serving.metrics import metrics_sink
+from fobor.serving.publishing import Publisher
+from fobor.serving.regions import cut_up
 from fobor.serving.result_file import ResultFile, claim
 from fobor.serving.resuming import EarlierRows
 from fobor.serving.rows import columns
-from fobor.serving.scoring import Batch, Sink, run_id, score
+from fobor.serving.scoring import Batch, Sink, run_id, score, score_items
 from fobor.serving.sorting import Sorter
 from fobor.serving.sources import Inputs
 from fobor.serving.summary import Summary, progress_sink
@@ -42,6 +45,10 @@ def serve_batch(
     dry_run: bool = False,
     watch: bool = False,
     every: float | None = None,
+    items: bool = False,
+    regions: Mapping[str, Any] | None = None,
+    publish: str | None = None,
+    metrics: int | None = None,
     stop: threading.Event | None = None,
     ray: str | None = None,
     **loading: Any,
@@ -51,14 +58,21 @@ def serve_batch(
     A video file, a camera's address or a V4L2 device gets a row for each frame, or for one in `every` seconds. Setting
     `stop` ends the run. With no `stop`, Ctrl-C or SIGTERM ends a `watch` or a camera's run in the same orderly way.
     With `ray`, a cluster's address or "local", Ray Data does the scoring. The other keywords are `Detector.load`'s.
+
+    With `items`, a row is for a thing that passes the camera. `regions` maps names to boxes, which get a row each.
+    Rows also go to the MQTT topic or the webhook that `publish` names, and their counts to the port `metrics`.
     """
     path_lists, output = list(path_lists), Path(output)
     _check_names(bundle, *path_lists)
     _check_sorting(sort_into, sort_mode, dry_run)
-    inputs = Inputs(paths, path_lists, every, watch, stop or threading.Event())
+    inputs = Inputs(paths, path_lists, every, watch, stop or threading.Event(), items, regions)
+    publisher, noun = (
+        None if publish is None else Publisher(publish),
+        "item" if items else "region" if regions else "photo",
+    )
     _check_loading(bundle, ray, inputs, **loading)
     sorter = Sorter(Path(sort_into), sort_mode or "copy", dry_run) if sort_into else None
-    summary, ledger, drift = Summary(), Ledger(watch), DriftMonitor(live=inputs.is_endless)
+    summary, ledger, drift = Summary(noun=noun), Ledger(watch), DriftMonitor(live=inputs.is_endless)
     # These also see the rows of earlier runs.
     bookkeepers: list[Sink] = [summary.count, sorter] if sorter else [summary.count]
 
@@ -66,10 +80,11 @@ def serve_batch(
         if inputs.is_endless and not stop:
             stack.enter_context(handling((signal.SIGINT, signal.SIGTERM), lambda _: inputs.stop.set()))
         stack.enter_context(claim(output, resume, overwrite))
+        outlets: list[Sink] = [] if metrics is None else [stack.enter_context(metrics_sink(metrics))]
         scorer = stack.enter_context(_scorer(bundle, ray, loading, throughput=not inputs.cameras))
-        source = stack.enter_context(inputs.opened(scorer.bundle.manifest.preprocessing.least_side(), ledger))
         # The bundle of an endless run may be taught more classes than it has now.
-        names = columns(scorer.top if inputs.is_endless else scorer.rule.top, inputs.has_frames, scorer.where)
+        top = scorer.top if inputs.is_endless else scorer.rule.top
+        names = columns(top, inputs.has_frames, scorer.where, items, bool(regions))
         file = ResultFile(output, names, inputs.is_endless)
         if resume:
             earlier = EarlierRows(file.earlier, [str(output), *inputs.walk.paths], scorer.rule.classes)
@@ -79,30 +94,38 @@ def serve_batch(
             _deliver(earlier.replay(ledger, sorter.lacks_frame if sorter else None), bookkeepers)
         else:
             inputs.check_not_empty()
+        if publisher:
+            outlets.append(stack.enter_context(publisher.sending(names)))
+        source = stack.enter_context(inputs.opened(scorer.bundle.manifest.preprocessing.least_side(), ledger))
+        if not resume:
             file.clear()
         stack.enter_context(file.appending())
-        bar = progress_sink(None if watch or inputs.has_frames else inputs.walk.paths, summary.resumed)
-        sinks: list[Sink] = [file, *bookkeepers, drift_sink(drift, scorer.bundle), stack.enter_context(bar)]
+        bar = progress_sink(None if watch or inputs.has_frames or regions else inputs.walk.paths, summary.resumed, noun)
+        sinks: list[Sink] = [file, *outlets, *bookkeepers, drift_sink(drift, scorer.bundle), stack.enter_context(bar)]
         started = time.perf_counter()
-        _deliver(map(ledger.compare, _scored(source, scorer, inputs.is_endless)), sinks)
+        _deliver(map(ledger.compare, _scored(source, scorer, inputs)), sinks)
         summary.seconds, summary.used, summary.drift = time.perf_counter() - started, scorer.describe(), drift.summary()
     summary.skipped, summary.cameras = inputs.walk.describe_skipped(), inputs.camera_counts
     errors = summary.verdicts["error"]
     check(
-        inputs.is_endless or inputs.stop.is_set() or summary.verdicts.total() > errors,
+        inputs.is_endless or inputs.stop.is_set() or summary.verdicts.total() > errors or (items and not errors),
         f"no photo could be scored, of {errors}. The error column of {output} says why.",
     )
+    if publisher:
+        publisher.check_all_sent(output)
     return summary
 
 
-def _scored(source: Source, scorer: Scorer, refresh: bool) -> Iterator[Batch]:
+def _scored(source: Source, scorer: Scorer, inputs: Inputs) -> Iterator[Batch]:
     for captures in source:
         if isinstance(scorer, cluster.Cluster):
             yield from scorer.score(captures)
         else:
-            if refresh:
+            if inputs.is_endless:
                 scorer.refresh()
-            yield from score(scorer, captures)
+            yield from (score_items if inputs.items else score)(
+                scorer, cut_up(captures, scorer) if inputs.regions and not inputs.items else captures
+            )
 
 
 def _deliver(batches: Iterable[Batch], sinks: list[Sink]) -> None:
@@ -156,6 +179,7 @@ def _check_loading(
     check(ray != "", "--ray is empty. Give it an address, or leave it out.")
     check(not (ray and inputs.has_frames), "videos and cameras are scored on one machine. Leave out --ray.")
     check(not (ray and inputs.watch), "--watch runs on one machine. Leave out --ray.")
+    check(not (ray and inputs.regions), "--region runs on one machine. Leave out --ray.")
     check(not (ray and ":" in device), "Ray hands out the cluster's GPUs itself. Use --device cuda, with no number.")
     if trust_engine and not isinstance(bundle, Detector):
         check(

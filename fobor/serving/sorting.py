@@ -18,7 +18,7 @@ from fobor.errors import FoborError, check, choose
 from fobor.inputs.datasets.naming import MAX_NAME_BYTES, VERDICT_FOLDERS, folder_name, short_hash
 from fobor.inputs.photos.walk import SORTED_MARK
 from fobor.inputs.video.sources import is_video_name
-from fobor.serving.rows import Row, frame_of
+from fobor.serving.rows import Row, frame_of, is_picture, part_of
 from fobor.serving.scoring import Batch
 from fobor.serving.stamps import Stamp, stamp_of
 from fobor.system.files import LITTER, replacing
@@ -71,7 +71,7 @@ class Sorter:
             try:
                 if pixels is not None:
                     self._file_frame(row, pixels)
-                elif not (is_video_name(row["path"]) or frame_of(row)):
+                elif not (is_video_name(row["path"]) or is_picture(row)):
                     self._file_photo(row)
             except OSError as error:
                 raise FoborError(
@@ -85,7 +85,7 @@ class Sorter:
         return _output_folder(row) not in folders and all(folders.values())
 
     def _file_frame(self, row: Row, pixels: np.ndarray) -> None:
-        """A frame is saved as a JPEG, so that it can be checked and taught."""
+        """A frame or a crop is saved as a JPEG, so that it can be checked and taught."""
 
         def save(target: Path) -> None:
             with replacing(target) as file:
@@ -94,7 +94,8 @@ class Sorter:
         if self.lacks_frame(row):
             name = _frame_name(row)
             earlier = list(self._index.get(name, ()))
-            self._put(f"frame {row['frame']} of {row['path']}", _output_folder(row), name, save)
+            what = part_of(row) or f"frame {row['frame']}"
+            self._put(f"{what} of {row['path']}", _output_folder(row), name, save)
             for folder in earlier:
                 self._withdraw(folder, name)
 
@@ -186,7 +187,8 @@ def _read_mark(mark: Path) -> Iterator[tuple[str, bool]]:
 
 
 def _frame_name(row: Row) -> str:
-    name = folder_name(f"{Path(row['path']).stem}-{frame_of(row).replace(':', '').zfill(6)}")
+    moment = frame_of(row) and frame_of(row).replace(":", "").zfill(6)
+    name = folder_name("-".join(filter(None, (Path(row["path"]).stem, moment, part_of(row)))))
     return f"{name}-{short_hash(row['path'] + Stamp.of(row).file)}.jpg"
 
 

@@ -4,19 +4,24 @@ import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain, takewhile
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
 
-from fobor.errors import FoborError, check
+from fobor.errors import FoborError, check, require
+from fobor.inputs.photos.boxes import side_for
 from fobor.inputs.photos.walk import Walk, read_path_list
 from fobor.inputs.video.cameras import Cameras
-from fobor.inputs.video.files import read_video
-from fobor.inputs.video.frames import Frame, Gap
+from fobor.inputs.video.files import read_items, read_video
+from fobor.inputs.video.frames import Frame, Gap, Item
 from fobor.inputs.video.sources import SUFFIXES, import_av, is_live, is_video_name
 from fobor.serving import watching
 from fobor.serving.captures import Capture, Source
 from fobor.serving.ledger import Ledger
+from fobor.serving.regions import as_regions, region_at
+from fobor.serving.rows import ITEM_COLUMNS
 from fobor.serving.stamps import MISSING, stamp_of, video_stamp
 from fobor.system.files import PathLike, as_paths
 
@@ -34,7 +39,11 @@ class Inputs:
         every: float | None,
         watch: bool,
         stop: threading.Event,
+        items: bool = False,
+        regions: Mapping[str, Any] | None = None,
     ) -> None:
+        check(not (items and every), "--items follows things through every frame. Leave out --every.")
+        self.items, self.regions = items, as_regions(regions or {}, items)
         check(every is None or 0 < every < math.inf, f"every is {every}. Use a number of seconds, such as 1 or 0.2.")
         named, listed = as_paths(paths), [path for listing in lists for path in read_path_list(listing)]
         check(bool(named or listed), "no photos were named. Give a folder or a file, or --list FILE.")
@@ -45,16 +54,19 @@ class Inputs:
             "a camera is read until Ctrl-C, and --watch is for folders. Run one command for each.",
         )
         self.is_endless = watch or bool(self.cameras)
-        # A video in a folder counts only with `every`, since phones put one beside each photo.
-        self.walk = Walk([path for path in named if path not in self.cameras], also=SUFFIXES if every else ())
+        # A video in a folder counts only with `every` or `items`, since phones put one beside each photo.
+        self.walk = Walk([path for path in named if path not in self.cameras], also=SUFFIXES if every or items else ())
         self.walk.paths += [path for path in listed if path not in self.cameras]  # a missing one gets an error row
-        self.has_frames = bool(self.cameras or every) or any(map(_is_video, self.walk.paths))
+        self.has_frames = bool(self.cameras or every or items) or any(map(_is_video, self.walk.paths))
         check(
-            not every or self.is_endless or any(map(_is_video, self.walk)),
-            "--every is for videos and cameras, and there is none among the inputs. Leave it out.",
+            not (every or items) or self.is_endless or any(map(_is_video, self.walk)),
+            f"{'--items' if items else '--every'} is for videos and cameras, and there is none among the inputs. "
+            "Leave it out.",
         )
         if self.has_frames:
             import_av()
+        if items:
+            require("video", "cv2")
 
     def check_not_empty(self) -> None:
         if not self.is_endless and next(iter(self.walk), None) is None:
@@ -64,13 +76,14 @@ class Inputs:
     @contextmanager
     def opened(self, side: float, ledger: Ledger) -> Iterator[Source]:
         """A source of all that has no row in the ledger. Frames are reduced to a little over `side` pixels."""
+        side = side if self.items or not self.regions else side_for((box for _, box in self.regions), side)
         files = self._captures(((path, math.inf) for path in self.walk), side, ledger)
         if self.watch:
             yield (self._captures(offers, side, ledger) for offers in watching.watch(self.walk, self.stop))
         elif self.cameras:
-            with Cameras(self.cameras, side, self.every) as cameras:
+            with Cameras(self.cameras, side, self.every, ledger.last_items if self.items else None) as cameras:
                 self.camera_counts = cameras.counts
-                yield chain([files], self._camera_rounds(cameras))
+                yield self._camera_rounds(files, cameras)
         else:
             yield iter([files])
 
@@ -78,15 +91,46 @@ class Inputs:
         """Each offer is a path, and the seconds for which its file has stood still."""
         for path, still in self._until_stopped(offers):
             if self.has_frames and _is_video(path):
-                stamp, items = video_stamp(path), read_video(path, side, self.every, ledger.wanted_frames(path))
-                frames = (_capture(item, stamp) for item in items)
-                yield from self._until_stopped(watching.settled_frames(frames, still))
-            elif not ledger.is_done(path):
-                yield Capture(path, stamp_of(path), is_early=still < watching.PATIENCE_SECONDS)
+                yield from self._until_stopped(watching.settled_frames(self._of_video(path, side, ledger), still))
+            elif due := [
+                region for region in (not self.items and self.regions) or [None] if not ledger.is_done(path, region)
+            ]:
+                is_early, regions = still < watching.PATIENCE_SECONDS, [*filter(None, due)]
+                yield Capture(path, stamp_of(path), is_early=is_early, regions=regions)
 
-    def _camera_rounds(self, cameras: Cameras) -> Source:
+    def _of_video(self, path: str, side: float, ledger: Ledger) -> Iterator[Capture]:
+        """Items are found again from the start, and only those that have no row are scored."""
+        stamp = video_stamp(path)
+        if self.items:
+            is_wanted, found = ledger.wanted_frames(path), read_items(path, side, self.stop)
+            yield from self._of_frames(
+                (each for each in found if isinstance(each, Gap) or is_wanted(each.number)), stamp
+            )
+            return
+        tests = {region: ledger.wanted_frames(path, region) for region in self.regions or [None]}
+        frames = read_video(path, side, self.every, lambda number: any(test(number) for test in tests.values()))
+        for capture in self._of_frames(frames, stamp):
+            yield replace(capture, regions=[each for each in capture.regions if tests[each](capture.frame or 0)])
+
+    def _of_frames(self, found: Iterable[Frame | Item | Gap], stamp: str) -> Iterator[Capture]:
+        """With regions, an item counts only if it is in one."""
+        for each in found:
+            capture = Capture(each.path, stamp, seconds=each.seconds, time=each.time)
+            if isinstance(each, Gap):
+                yield replace(capture, error=each.message)
+            elif isinstance(each, Frame):
+                yield replace(capture, pixels=each.pixels, frame=each.number, regions=self.regions)
+            elif (region := region_at(each.box, self.regions)) or not self.regions:
+                values = (each.number, each.first_seen, each.last_seen, *each.box, region)
+                columns = dict(zip((*ITEM_COLUMNS, "region"), values, strict=True))
+                yield replace(capture, pixels=each.views[0], frame=each.frame, views=each.views, columns=columns)
+
+    def _camera_rounds(self, files: Iterable[Capture], cameras: Cameras) -> Source:
+        yield files
         while not self.stop.is_set():
-            yield [_capture(item, MISSING) for item in cameras.take(IDLE_SECONDS)]
+            yield list(self._of_frames(cameras.take(IDLE_SECONDS), MISSING))
+        if self.items:
+            yield list(self._of_frames(cameras.take_last(), MISSING))
 
     def _until_stopped[T](self, items: Iterable[T]) -> Iterator[T]:
         return takewhile(lambda _: not self.stop.is_set(), items)
@@ -94,9 +138,3 @@ class Inputs:
 
 def _is_video(path: str) -> bool:
     return is_video_name(path) and not os.path.isdir(path)
-
-
-def _capture(item: Frame | Gap, stamp: str) -> Capture:
-    if isinstance(item, Gap):
-        return Capture(item.path, stamp, seconds=item.seconds, time=item.time, error=item.message)
-    return Capture(item.path, stamp, item.pixels, item.number, item.seconds, item.time)

@@ -18,11 +18,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fobor.errors import FoborError
+from fobor.inputs.photos.boxes import Box
 from fobor.runtime.detector import RETRY_SECONDS, Detector
 from fobor.serving.drift import DriftMonitor
 from fobor.serving.http.description import Answer, Health, Refusal, describe
 from fobor.serving.http.listening import is_loopback
 from fobor.serving.http.uploads import Upload, Uploads, busy
+from fobor.serving.metrics import item_counter
 from fobor.system.progress import log
 
 REFRESH_SECONDS = 0.5
@@ -45,6 +47,7 @@ class Service:
         self.waiting, self.drift, self.registry = 0, DriftMonitor(live=True), prometheus.CollectorRegistry()
         own: dict[str, Any] = {"namespace": "fobor", "registry": self.registry}
         self._verdicts = prometheus.Counter("photos", "Photos scored, by verdict.", ["verdict"], **own)
+        self._count = item_counter(self.registry)
         self._refusals = prometheus.Counter("refusals", "Requests refused, by status.", ["status"], **own)
         self._seconds = prometheus.Histogram("request_seconds", "From a request's start to its results.", **own)
         self._reloads = prometheus.Counter("bundle_changes", "Times that a changed bundle was taken up.", **own)
@@ -74,10 +77,10 @@ class Service:
     async def _predict(self, request: Request) -> Response:
         started = time.perf_counter()
         self._check_queue()
-        async with self.uploads.read(request) as photos:
+        async with self.uploads.read(request) as (photos, boxes):
             try:
                 self._check_queue()
-                answer = await self._answer(photos)
+                answer = await self._answer(photos, boxes)
             finally:
                 photos.clear()  # an exception's traceback would keep them
         self._seconds.observe(time.perf_counter() - started)
@@ -87,24 +90,28 @@ class Service:
         if self.waiting >= self.max_queue:
             raise busy("Too many photos are waiting.")
 
-    async def _answer(self, photos: list[Upload]) -> Answer:
-        self.waiting += len(photos)
+    async def _answer(self, photos: list[Upload], boxes: list[Box] | None) -> Answer:
+        names = [name for name, _ in photos] * (1 if boxes is None else len(boxes))
+        if not names:  # an object detector has found nothing
+            return Answer([], self.detector.revision)
+        self.waiting += len(names)
         try:
-            batches = await asyncio.gather(
-                *map(asyncio.wrap_future, self.detector.submit([data for _, data in photos]))
-            )
+            crops = await asyncio.to_thread(self.detector.crops, photos[0][1], boxes) if boxes else None
+            futures = self.detector.submit(crops or [data for _, data in photos], bgr=False)
+            batches = await asyncio.gather(*map(asyncio.wrap_future, futures))
         except FoborError as error:
             log.error("%s", error)
             raise HTTPException(500, "The engine has failed. The server's log says why.") from None
         finally:
-            self.waiting -= len(photos)
+            self.waiting -= len(names)
         results = []
         for batch in batches:
             results += self.detector.results(batch)
             self.drift.observe(batch)
         for result in results:
             self._verdicts.labels(result.verdict).inc()
-        named = [replace(result, path=name) for (name, _), result in zip(photos, results, strict=True)]
+            self._count(result.verdict, result.label)
+        named = [replace(result, path=name) for name, result in zip(names, results, strict=True)]
         return Answer(named, batches[0].bundle.revision)
 
     async def _health(self, _request: Request) -> Response:

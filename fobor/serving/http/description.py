@@ -9,13 +9,19 @@ from typing import Any, Literal
 import msgspec
 
 from fobor.runtime.results import Result
-from fobor.serving.http.uploads import MAX_PHOTOS
+from fobor.serving.http.uploads import MAX_BOXES, MAX_PHOTOS
 from fobor.system.version import __version__
 
 BYTES = {"type": "string", "format": "binary"}
 BASE64 = {"type": "string", "contentEncoding": "base64"}
+BOX = "LEFT,TOP,RIGHT,BOTTOM, in pixels or as shares of the one photo. Each box gets a result."
+BOXES = {
+    "type": "array",
+    "items": {"type": "array", "items": {"type": "number"}, "description": BOX},
+    "maxItems": MAX_BOXES,
+}
 REFUSALS = {
-    "400": "The request holds no photo or too many, or its form or JSON can't be read.",
+    "400": "The request holds no photo or too many, or its form, JSON or boxes can't be read.",
     "408": "The body took too long to arrive.",
     "413": "The body is too large.",
     "500": "No engine runs.",
@@ -24,7 +30,7 @@ REFUSALS = {
 
 
 class Answer(msgspec.Struct):
-    """A result for each photo, in order, and the revision of the bundle that gave them all."""
+    """A result for each photo or box, in order, and the revision of the bundle that gave them all."""
 
     results: list[Result]
     revision: str
@@ -47,9 +53,9 @@ def _responses(schema: dict[str, Any], meanings: dict[str, str]) -> dict[str, An
     return {status: {"description": meaning, "content": content} for status, meaning in meanings.items()}
 
 
-def _photos(item: dict[str, str]) -> dict[str, Any]:
+def _photos(item: dict[str, str], boxes: dict[str, Any]) -> dict[str, Any]:
     photos = {"type": "array", "items": item, "minItems": 1, "maxItems": MAX_PHOTOS}
-    return {"schema": {"type": "object", "properties": {"photos": photos}, "required": ["photos"]}}
+    return {"schema": {"type": "object", "properties": {"photos": photos, "boxes": boxes}, "required": ["photos"]}}
 
 
 def describe(needs_token: bool) -> dict[str, Any]:
@@ -59,11 +65,14 @@ def describe(needs_token: bool) -> dict[str, Any]:
     guard = {"401": "The token is missing or wrong."} if needs_token else {"403": "The Host header is not a local one."}
     bodies = {
         "application/octet-stream": {"schema": BYTES | {"minLength": 1}},
-        "multipart/form-data": _photos(BYTES),
-        "application/json": _photos(BASE64),
+        "multipart/form-data": _photos(BYTES, {"type": "string", "contentMediaType": "application/json"}),
+        "application/json": _photos(BASE64, BOXES),
     }
     predict = {
         "summary": "Name each photo's class, or call it unknown.",
+        "parameters": [
+            {"name": "box", "in": "query", "description": BOX, "schema": {"type": "array", "items": {"type": "string"}}}
+        ],
         "requestBody": {"required": True, "content": bodies},
         "responses": _responses(answer, {"200": 'A photo that is unreadable has the verdict "error".'})
         | _responses(refusal, REFUSALS | guard),

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import msgspec
 from starlette.datastructures import UploadFile
@@ -14,9 +15,11 @@ from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
+from fobor.errors import FoborError
+from fobor.inputs.photos.boxes import Box, as_box
 from fobor.serving.http.connections import UPLOAD_SECONDS, Transfer
 
-MAX_PHOTOS = 64
+MAX_PHOTOS, MAX_BOXES = 64, 128
 # All the bodies that are arriving or being scored share this much memory, or twice the largest allowed if that is more.
 ROOM_BYTES = 192_000_000
 # Where JSON may hold photos. These are the names that clients of other model servers use.
@@ -42,8 +45,8 @@ class Uploads:
         self._arriving: dict[Transfer, asyncio.Timeout] = {}
 
     @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[list[Upload]]:
-        """The request's photos, whose memory is counted until the block ends."""
+    async def read(self, request: Request) -> AsyncIterator[tuple[list[Upload], list[Box] | None]]:
+        """The request's photos, whose memory is counted until the block ends, and its boxes if it has any."""
         stated, transfer = request.headers.get("content-length", ""), Transfer()
         self._check_size(int(stated) if stated.isdecimal() else 0)
         try:
@@ -89,19 +92,26 @@ class Uploads:
         self.held_bytes += size
 
 
-async def _photos_in(request: Request, body: bytes) -> list[Upload]:
+async def _photos_in(request: Request, body: bytes) -> tuple[list[Upload], list[Box] | None]:
+    listed = None
     try:
         if request.headers.get("content-type", "").lower().startswith("multipart/"):
-            photos = await _from_form(request, body)
+            photos, listed = await _from_form(request, body)
         elif re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", body):  # no photo starts so, and clients often name the wrong type
-            photos = _from_json(body)
+            photos, listed = _from_json(body)
         else:
             photos = [(None, body)] if body else []
-    except (MultiPartException, ValueError, LookupError, msgspec.DecodeError, RecursionError) as error:
+        listed = request.query_params.getlist("box") or listed
+        boxes = None if listed is None else list(map(as_box, listed))
+    except FoborError as error:
+        raise HTTPException(400, f"A box can't be read: {error}") from None
+    except (MultiPartException, ValueError, LookupError, TypeError, msgspec.DecodeError, RecursionError) as error:
         raise HTTPException(400, f"The body can't be read: {str(error).rstrip('.')}. {HOW_TO_SEND}") from None
     if not 1 <= len(photos) <= MAX_PHOTOS:
         raise HTTPException(400, f"The request holds {len(photos)} photos, and needs 1 to {MAX_PHOTOS}. {HOW_TO_SEND}")
-    return photos
+    if boxes is not None and (len(photos) > 1 or len(boxes) > MAX_BOXES):
+        raise HTTPException(400, f"A request with boxes needs one photo, and at most {MAX_BOXES} boxes.")
+    return photos, boxes
 
 
 class _FormParser(MultiPartParser):
@@ -113,7 +123,7 @@ class _FormParser(MultiPartParser):
         self.has_ended = True
 
 
-async def _from_form(request: Request, body: bytes) -> list[Upload]:
+async def _from_form(request: Request, body: bytes) -> tuple[list[Upload], Any]:
     async def whole() -> AsyncGenerator[bytes]:
         yield body
 
@@ -122,13 +132,19 @@ async def _from_form(request: Request, body: bytes) -> list[Upload]:
     form = await parser.parse()
     if not parser.has_ended:
         raise ValueError("the form ends before its closing boundary")
-    return [(part.filename, await part.read()) for _, part in form.multi_items() if isinstance(part, UploadFile)]
+    photos = [(part.filename, await part.read()) for _, part in form.multi_items() if isinstance(part, UploadFile)]
+    return photos, _json(text.encode()) if isinstance(text := form.get("boxes"), str) else None
 
 
-def _from_json(body: bytes) -> list[Upload]:
+def _from_json(body: bytes) -> tuple[list[Upload], Any]:
+    value = _json(body)
+    return [(None, photo) for photo in _decoded(value)], value.get("boxes") if isinstance(value, dict) else None
+
+
+def _json(body: bytes) -> Any:
     if body.count(b",") > MAX_JSON_VALUES:  # parsed, many small values would take far more memory than their text
         raise ValueError(f"its JSON has over {MAX_JSON_VALUES} values")
-    return [(None, photo) for photo in _decoded(msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8)))]
+    return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
 
 
 def _decoded(value: object) -> Iterator[bytes]:
