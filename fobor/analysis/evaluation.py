@@ -10,7 +10,11 @@ from typing import Any
 from fobor.analysis.figures import Evaluation
 from fobor.analysis.report import check_report_path, report_evaluation
 from fobor.errors import check
+from fobor.inputs.datasets.crops import origin_of
+from fobor.inputs.datasets.dataset import cropped_classes
+from fobor.inputs.datasets.layouts import find_layout, has_boxes
 from fobor.inputs.datasets.naming import class_name, find_class
+from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.inputs.photos.walk import Walk, is_photo_name, locate
 from fobor.inputs.text_files import read_lines
 from fobor.runtime.detector import Detector
@@ -19,6 +23,8 @@ from fobor.system.files import PathLike, as_paths
 from fobor.system.progress import log, progress
 from fobor.system.wording import counted
 from fobor.teaching.photos import apart
+
+OTHER_BOXES = "boxes of other classes"
 
 
 def evaluate(
@@ -34,26 +40,37 @@ def evaluate(
 ) -> Evaluation:
     """Each set is a folder, or an image list with lines of "path label", whose paths may be relative to `root`.
 
+    A set can also be photos with boxes. Among the `known` boxes, those of classes that the bundle lacks are unknowns.
     `report` names an HTML page to write. The result's `shortfalls` say where the bundle misses `min_accept` or
     `max_false_accept`. The other keywords are `Detector.load`'s.
     """
     sources = _named(unknown)
     for name, share in (("min-accept", min_accept), ("max-false-accept", max_false_accept)):
         check(share is None or 0 <= share <= 1, f"{name} is {share}. Use a share from 0 to 1, such as 0.05 or 0.9.")
-    check(bool(sources) or max_false_accept is None, "--max-false-accept needs unknown photos. Pass --unknown DIR.")
     check(
         root is None or any(map(_is_list, [known, *sources.values()])),
         "--root is where an image list's paths start, and no set is an image list. Leave it out.",
     )
     check_report_path(report)
-    listed = _list(known, root)
-    paths, unknown_paths = list(listed), {}
-    for name, source in sources.items():
-        paths, unknown_paths[name] = apart(paths, list(_list(source, root)))
     with Detector.given(bundle, loading) as detector:
+        manifest = detector.bundle.manifest
+        listed, unknown_paths = _list(known, root, manifest.preprocessing), {}
+        truths = dict(zip(listed, _truths(list(listed.values()), manifest.classes), strict=True))
+        if others := [path for path, truth in truths.items() if not truth and origin_of(path)]:
+            check(len(others) < len(listed), f"no box in {known} is of the bundle's classes. Pass it as --unknown.")
+            unknown_paths[OTHER_BOXES] = others
+        check(
+            bool(sources or others) or max_false_accept is None,
+            "--max-false-accept needs unknown photos. Pass --unknown DIR.",
+        )
+        paths = [path for path, truth in truths.items() if truth or not origin_of(path)]
+        for name, source in sources.items():
+            paths, unknown_paths[name] = apart(paths, list(_list(source, root, manifest.preprocessing)))
         results = _score(detector, str(known), paths)
         sets = {name: _score(detector, name, others) for name, others in unknown_paths.items()}
-        truth = _truths([listed[result.path or ""] for result in results], detector.classes)
+        truth = [truths[result.path or ""] for result in results]
+        if 0 < (missing := truth.count(None)) < len(truth):
+            log.warning("Accuracy leaves out %s in no folder named after a class.", counted(missing, "known photo"))
         asked = len(paths) + sum(map(len, unknown_paths.values()))
         errors = asked - len(results) - sum(map(len, sets.values()))
         evaluation = Evaluation(
@@ -83,11 +100,14 @@ def _is_list(source: PathLike) -> bool:
     return os.path.isfile(source) and not is_photo_name(os.fspath(source))
 
 
-def _list(source: PathLike, root: PathLike | None) -> dict[str, tuple[str, ...] | int]:
-    """Each photo, with what may name its class: the folders that it lies in, or an image list's class number."""
+def _list(source: PathLike, root: PathLike | None, preprocessing: Preprocessing) -> dict[str, tuple[str, ...] | int]:
+    """Each photo, with what may name its class: its folders, its box's label, or an image list's class number."""
     source = os.fspath(source)
     listed: dict[str, tuple[str, ...] | int] = {}
-    if _is_list(source):
+    if has_boxes(source):
+        by_class = cropped_classes(find_layout(Path(source)), preprocessing)
+        listed = {path: (name,) for name, paths in by_class.items() for path in paths}
+    elif _is_list(source):
         for line in filter(None, (line.strip(",;") for line in read_lines(source))):
             row = re.fullmatch(r'(.+?)(?:[\s,;]+"?(-?\d+)(?:\.0+)?"?)?', line)
             assert row
@@ -109,10 +129,7 @@ def _truths(clues: list[tuple[str, ...] | int], classes: tuple[str, ...]) -> lis
             return classes[clue] if 0 <= clue < len(classes) else None
         return next(filter(None, (find(class_name(Path(folder))) for folder in clue)), None)
 
-    truths = [truth(clue) for clue in clues]
-    if 0 < (missing := truths.count(None)) < len(truths):
-        log.warning("Accuracy leaves out %s in no folder named after a class.", counted(missing, "known photo"))
-    return truths
+    return [truth(clue) for clue in clues]
 
 
 def _score(detector: Detector, name: str, paths: list[str]) -> list[Result]:

@@ -1,5 +1,6 @@
 """Cross-validation: each photo's terms, from a head that has seen nothing of that photo's observation."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from fobor.calib import observations
+from fobor.calib.calibration import Scores
 from fobor.calib.folds import assign_folds
-from fobor.calib.observations import group_copies, pairwise_distances
+from fobor.calib.observations import group_observations, pairwise_distances
 from fobor.calib.support import KNOWN_ROLES, Role, Support
 from fobor.calib.threshold import FEWEST_OBSERVATIONS
 from fobor.head.forward import Head, class_terms
@@ -19,6 +21,7 @@ from fobor.head.spec import Arrays, Examples, TermInputs
 from fobor.head.tensors import Space
 from fobor.head.terms import TERMS, local
 from fobor.head.whitening import fit_whitening, whiten
+from fobor.inputs.datasets.crops import item_of
 
 # More folds would take longer and change little, since the held-out scores are corrected for what a fold lacks.
 FOLDS = 8
@@ -72,7 +75,13 @@ class CrossValidation:
 
     @cached_property
     def groups(self) -> np.ndarray:
-        """A number for each row, which the rows of one observation share. It is the first of those rows."""
+        """A number for each row, which one observation's rows of one class share. It is the first of those rows."""
+        pairs = np.stack([self._observations, self.support.labels], 1)
+        _, firsts, numbers = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
+        return firsts[numbers]
+
+    @cached_property
+    def _observations(self) -> np.ndarray:
         return self._grouped(observations.COPY_DISTANCE)
 
     def _grouped(self, share: float) -> np.ndarray:
@@ -81,7 +90,9 @@ class CrossValidation:
         features = support.spaces.get("texture", support.spaces["global"])
         for roles in (KNOWN_ROLES, [Role.UNKNOWN]):
             photos = support.in_file_order(*roles)
-            groups[photos] = photos[group_copies(features[photos], support.labels[photos], share)]
+            groups[photos] = photos[
+                group_observations(features[photos], support.labels[photos], support.names[photos], share)
+            ]
         _, firsts, numbers = np.unique(groups[support.originals], return_index=True, return_inverse=True)
         return firsts[numbers]
 
@@ -126,6 +137,22 @@ class CrossValidation:
     def can_hold_out(self) -> bool:
         held_out = self.support.photos(Role.TRAINING) & (self.folds >= 0)
         return len(np.unique(self.groups[held_out])) >= FEWEST_OBSERVATIONS
+
+    def as_served(self, scores: Scores) -> Scores:
+        """The rows' scores as the threshold should see them.
+
+        Each view of an item gets the mean of them all, by which `serve-batch --items` decides it. The boxes of one
+        picture share a weight of 1, whatever their classes.
+        """
+        support, values, logits = self.support, scores.values.copy(), scores.logits.copy()
+        items: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+        for row in np.flatnonzero(scores.weights > 0):
+            if item := item_of(support.names[row]):
+                items[item, support.views[row]].append(row)
+        for rows in items.values():
+            values[rows], logits[rows] = values[rows].mean(), logits[rows].mean(0)
+        classes = np.bincount(self._observations[np.unique(self.groups)])[self._observations]
+        return Scores(values, logits, scores.weights / classes)
 
     def held_out_terms(self, head: Head, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows that can be held out, and their terms from heads fitted on the other rows with these `weights`."""

@@ -1,12 +1,15 @@
-"""Which photos count as one observation: near copies of a picture, or the frames of one clip.
+"""Which photos count as one observation: the crops of one picture or item, near copies, or the frames of one clip.
 
 No fixed likeness marks a copy, because different parts under one camera are more alike than a photo is to its own
 mirror image. So each class is judged by its own spacing, which is how far its photos usually lie from their neighbours.
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
+
+from fobor.inputs.datasets.crops import origin_of
 
 # Two photos are copies where they are closer than this share of their class's spacing. Separate photos seldom are, and
 # nor are those of a class's second look, which lie as far from one another as the rest do.
@@ -19,6 +22,17 @@ SHOOT_DISTANCE = 0.75
 NEIGHBOUR_SHARE = 0.25
 # The statistical tests of the fit find a clip or an outlier in about this share of the folders that have none.
 SIGNIFICANCE = 0.01
+
+
+def group_observations(
+    features: np.ndarray, labels: np.ndarray, names: Iterable[str], share: float = COPY_DISTANCE
+) -> np.ndarray:
+    """As `group_copies`, but crops go by their origin, whatever their likeness and their class."""
+    origins = np.array([*map(origin_of, names)], str)
+    _, firsts, numbers = np.unique(origins, return_index=True, return_inverse=True)
+    groups, rest = firsts[numbers], np.flatnonzero(origins == "")
+    groups[rest] = rest[group_copies(features[rest], labels[rest], share)]
+    return groups
 
 
 def group_copies(features: np.ndarray, labels: np.ndarray, share: float = COPY_DISTANCE) -> np.ndarray:

@@ -58,6 +58,7 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
 @click.option(
     "--region", callback=_region, metavar="L,T,R,B", help="Use only this part of every photo, as shares of it."
 )
+@click.option("--items", is_flag=True, help="Class folders hold clips. Learn each thing that passes in them.")
 @click.option("--prompts", type=PATH, help="Take the prompts from a research program's checkpoint, and tune none.")
 @click.option(
     "--set",
@@ -69,7 +70,7 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
 )
 @click.option("--device", help="auto (default), cpu or cuda:N.")
 def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
-    """Make a model from DATA, which holds a folder of photos for each class.
+    """Make a model from DATA, which holds a folder of photos for each class, or photos with boxes.
 
     It tunes the prompts: the sentences by which a pretrained image and text encoder, the backbone, knows each class.
     """

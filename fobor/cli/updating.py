@@ -32,6 +32,7 @@ per_class_option = click.option(
     is_flag=True,
     help="The PATHS are photos, clips or result files with no labels. Learn the unknowns that it can be sure of.",
 )
+@click.option("--items", is_flag=True, help="There are clips among the photos. Learn each thing that passes in them.")
 @click.option("--forget", multiple=True, metavar="CLASS", help="Drop a class. Repeatable.")
 @click.option("-o", "--output", type=PATH, metavar="NEW", help="Write the taught bundle there, and leave BUNDLE alone.")
 @accept_option

@@ -5,37 +5,36 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from PIL import Image
-
 from fobor.errors import check
+from fobor.inputs.datasets.crops import SECTION, box_photos, item_photos, saved
+from fobor.inputs.photos.boxes import Box
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.inputs.photos.walk import Walk, locate
+from fobor.inputs.photos.worker import Failure
 from fobor.inputs.video.files import read_video
 from fobor.inputs.video.frames import Gap
 from fobor.inputs.video.sources import is_video_name
 from fobor.serving.result_file import read_rows
-from fobor.serving.rows import frame_of
-from fobor.serving.stamps import stamp_of
+from fobor.serving.rows import box_of, frame_of
 from fobor.system import cache
-from fobor.system.files import PathLike, digest, replacing
+from fobor.system.files import PathLike
 from fobor.system.progress import log, progress
 from fobor.system.wording import counted
 
 MOST_PHOTOS = 20_000
 SECONDS_A_FRAME = 0.5
 RESULT_SUFFIXES = (".csv", ".jsonl", ".parquet")
-FRAMES = "frames"
 
 
-def site_photos(paths: PathLike | Iterable[PathLike], preprocessing: Preprocessing) -> list[str]:
-    """Paths of photos. The frames of a clip are saved as photos in the cache."""
+def site_photos(paths: PathLike | Iterable[PathLike], preprocessing: Preprocessing, items: bool = False) -> list[str]:
+    """Paths of photos. The frames of a clip, or the best view of each of its `items`, are saved in the cache."""
     named, found = Walk(paths).paths, list[str]()
     check(bool(named), "no photos were named. Give a folder, a clip or a result file.")
     for path in named:
         if os.path.isfile(path) and path.lower().endswith(RESULT_SUFFIXES):
             found += _of_results(Path(path), preprocessing)
         elif os.path.isfile(path) and is_video_name(path):
-            found += _frames(path, preprocessing)
+            found += _items(path, preprocessing) if items else _frames(path, preprocessing)
         else:
             found += Walk(path)
     check(bool(found), f"there are no photos in {', '.join(named[:3])}. Check the path.")
@@ -46,38 +45,42 @@ def site_photos(paths: PathLike | Iterable[PathLike], preprocessing: Preprocessi
 
 
 def _of_results(results: Path, preprocessing: Preprocessing) -> Iterator[str]:
-    """Every row counts, whatever its verdict, for the bundle may have changed since."""
-    frames: defaultdict[str, set[int]] = defaultdict(set)
-    photos, gone = dict[str, None](), 0
+    """Every row counts, whatever its verdict, for the bundle may have changed since. An item or a region is cropped."""
+    frames: defaultdict[str, dict[int, set[Box | None]]] = defaultdict(dict)
+    photos, gone = dict[tuple[str, Box | None], None](), 0
     for row in read_rows(results):
         if row["verdict"] == "error":
             continue
         if not os.path.isfile(path := locate(row["path"], results.parent) or ""):
             gone += 1
         elif frame_of(row):
-            frames[path].add(int(float(row["frame"])))
+            frames[path].setdefault(int(float(row["frame"])), set()).add(box_of(row))
         else:
-            photos[path] = None
+            photos[path, box_of(row)] = None
     if gone:
         log.warning("Left out %s of %s whose photo is not there, such as a camera's.", counted(gone, "row"), results)
-    yield from photos
-    for clip, numbers in frames.items():
-        yield from _frames(clip, preprocessing, numbers)
+    yield from (path for path, box in photos if not box)
+    yield from box_photos(((path, box) for path, box in photos if box), preprocessing).values()
+    for clip, boxes in frames.items():
+        yield from _frames(clip, preprocessing, boxes)
 
 
-def _frames(clip: str, preprocessing: Preprocessing, numbers: set[int] | None = None) -> Iterator[str]:
-    """The frames with those numbers, or else two a second."""
+def _items(clip: str, preprocessing: Preprocessing) -> list[str]:
+    return [path for path in item_photos(clip, preprocessing) if path.endswith("-1.png")]
+
+
+def _frames(clip: str, preprocessing: Preprocessing, boxes: dict[int, set[Box | None]] | None = None) -> Iterator[str]:
+    """Those boxes of the frames with those numbers, or else two whole frames a second."""
     side = preprocessing.least_side()
-    stem = f"{Path(clip).stem[:40]}-{digest(os.path.realpath(clip).encode(errors='replace'), stamp_of(clip), side)[:8]}"
-    items = read_video(clip, side, only=numbers.__contains__) if numbers else read_video(clip, side, SECONDS_A_FRAME)
-    cache.prune(FRAMES)
-    for count, item in enumerate(progress(items, "Reading", "frames")):
-        if isinstance(item, Gap):
-            log.warning("%s: %s", clip, item.message)
+    frames = read_video(clip, side, only=boxes.__contains__) if boxes else read_video(clip, side, SECONDS_A_FRAME)
+    cache.prune(SECTION)
+    for count, frame in enumerate(progress(frames, "Reading", "frames")):
+        if isinstance(frame, Gap):
+            log.warning("%s: %s", clip, frame.message)
             continue
         if count >= MOST_PHOTOS:
             log.warning("Only the first %s frames of %s are used.", f"{MOST_PHOTOS:,}", clip)
             return
-        with replacing(path := cache.section(FRAMES) / f"{stem}-{item.number:06}.png") as file:
-            Image.fromarray(item.pixels).save(file, "PNG", compress_level=1)
-        yield str(path)
+        for box in sorted(boxes[frame.number], key=str) if boxes else [None]:
+            if not isinstance(pixels := frame.crops([box], side)[0] if box else frame.pixels, Failure):
+                yield saved(clip, f"{frame.number:06}", pixels, box)

@@ -23,6 +23,7 @@ def teach(
     unknown: Any = (),
     unlabelled: PathLike | Iterable[PathLike] = (),
     forget: str | Iterable[str] = (),
+    items: bool = False,
     output: PathLike | None = None,
     accept: float | None = None,
     max_false_accept: float | None = None,
@@ -39,7 +40,7 @@ def teach(
     photos. Those, and `unknown`, can be folders or anything that `Detector.predict` takes. Of `unlabelled`, which are
     photos, clips or result files, those that are surely unknown are learned as such. A lesson that would do harm
     raises an error and changes nothing, unless you `force` it. A `dry_run` only reports. The other keywords are those
-    of `Detector.load` that choose an engine.
+    of `Detector.load` that choose an engine. With `items`, clips give the things that pass in them.
     """
     asked, forget = Goal(accept, max_false_accept, per_class), [forget] if isinstance(forget, str) else list(forget)
     target = Path(output or bundle)
@@ -48,12 +49,12 @@ def teach(
     with BUNDLES.locked(target):
         opened = Bundle.open(bundle)
         check_teachable(opened)
-        given, named = gather(photos, unknown, opened.manifest.classes, bgr), as_paths(unlabelled)
+        given, named = gather(photos, unknown, opened.manifest, bgr, items), as_paths(unlabelled)
         check(
             bool(given or forget or named),
             "there is nothing to teach. Give a folder of classes, --unknown, --unlabelled or --forget.",
         )
-        paths = site_photos(named, opened.manifest.preprocessing) if named else []
+        paths = site_photos(named, opened.manifest.preprocessing, items) if named else []
         encoder = BundleEncoder(opened, opened.support(), **engine)
         lesson = Lesson(encoder, (each.label for each in given), forget)
         lesson.add_photos(given, workers)

@@ -23,7 +23,8 @@ class TrainOptions:
     """The keywords of `train`.
 
     `settings` change the recipe's by name. `prompts` is a research program's checkpoint, used in place of tuning. A
-    `method`, `backbone` or `size` that is not given is filled in from the other options.
+    `method`, `backbone` or `size` that is not given is filled in from the other options. With `items`, class folders
+    may hold clips, and each thing that passes in one is learned.
     """
 
     method: str = ""
@@ -40,6 +41,7 @@ class TrainOptions:
     val: PathLike | None = None
     frame: str | None = None
     region: tuple[float, float, float, float] = WHOLE_FRAME
+    items: bool = False
     prompts: PathLike | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     device: str = "auto"
@@ -59,6 +61,10 @@ class TrainOptions:
         for name in ("weights", "class_names", "val", "frame", "prompts"):
             check(getattr(self, name) != "", f"--{name.replace('_', '-')} is empty. Give it a value, or leave it out.")
         check("," not in self.device, "training uses one GPU. Name one, such as --device cuda:0.")
+        check(
+            not self.items or (self.region == WHOLE_FRAME and self.shots is None and self.method != "classifier"),
+            "--items learns the whole of every item. Leave out --region, --shots and --method classifier.",
+        )
         Preprocessing(frame=self.frame or "crop", region=self.region)
         for option, reason in self._without_effect():
             raise FoborError(f"{option} has no effect {reason}. Leave it out.")

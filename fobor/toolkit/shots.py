@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fobor.calib.folds import assign_folds
-from fobor.calib.observations import group_copies
+from fobor.calib.observations import group_observations
 from fobor.errors import FoborError
 from fobor.head.ops import NUMPY
 from fobor.head.spaces import space_input
@@ -108,9 +108,10 @@ def collect(dataset: Dataset, preprocessing: Preprocessing, pool: DecodePool, fo
 
 
 def with_folds(shots: list[Shot], layers: np.ndarray, count: int) -> list[Shot]:
-    """Each training shot with one of `count` folds. Near copies, found by their `layers` features, share one."""
+    """Each training shot with one of `count` folds. The photos of one observation share one."""
     if not count:
         return shots
     labels = np.array([shot.label for shot in shots])
-    folds = assign_folds(labels, group_copies(space_input(NUMPY, {"layers": layers}, "layers"), labels), count)
+    features, names = space_input(NUMPY, {"layers": layers}, "layers"), [shot.name for shot in shots]
+    folds = assign_folds(labels, group_observations(features, labels, names), count)
     return [replace(shot, fold=fold) for shot, fold in zip(shots, folds.tolist(), strict=True)]

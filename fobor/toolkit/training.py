@@ -16,6 +16,7 @@ from fobor.inputs.datasets import dataset as datasets
 from fobor.inputs.datasets.words import read_words
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.text_files import read_lines
+from fobor.inputs.video.sources import is_video_name
 from fobor.network.weights import save_weights
 from fobor.runtime.engines import parse_device
 from fobor.runtime.feature_store import FeatureStore
@@ -48,18 +49,23 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
     MODELS.check_replaceable(Path(output))
     limit_torch()
     read = datasets.read_unlabelled if is_classifier else datasets.read_classes
-    dataset = read(data, options.val, options.shots, options.seed)
+    with datasets.with_clips(options.items):
+        dataset = read(data, options.val, options.shots, options.seed)
+    has_clips = any(is_video_name(photo.path) for photo in dataset.photos)
+    check(has_clips or not options.items, f"--items is for clips, and {data} has none. Leave it out.")
     words = () if is_classifier else read_words(dataset.classes, options.class_names)
     if imported := read_prompts(options.prompts) if options.prompts else None:
         changes |= {"context": imported[0].shape[-2], "per_class": imported[0].ndim == 3}
     pretrained = _pretrained(options)
     classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
-    # One class is often a part to inspect, whose ends a crop would cut off.
-    frame = options.frame or ("whole" if len(dataset.classes) == 1 else pretrained.preprocessing.frame)
+    # One class is often a part to inspect, whose ends a crop would cut off. So would it those of a box or an item.
+    fills_frame = len(dataset.classes) == 1 or has_clips or any(photo.box for photo in dataset.photos)
+    frame = options.frame or ("whole" if fills_frame else pretrained.preprocessing.frame)
     preprocessing = replace(pretrained.preprocessing, frame=frame, region=options.region).with_margin()
 
     with MODELS.staging(Path(output)) as folder, DecodePool() as pool:
-        photos = collect(dataset, with_levels(preprocessing, dataset, pool), pool, folder)
+        preprocessing = with_levels(preprocessing, dataset, pool)
+        photos = collect(dataset.cropped(preprocessing), preprocessing, pool, folder)
         shots = [shot for shot in photos.shots if shot.trains]
         log.info(f"{counted(len(classes), 'class', 'classes')}; {options.method} with {pretrained.name}, on {device}.")
         settings = settings_for(method, options.recipe, changes)

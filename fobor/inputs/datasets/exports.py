@@ -1,9 +1,10 @@
 """The files that labelling tools export. Each reader gives None for a file that is not of its kind.
 
-Only the labels of boxes and outlines are read, since fobor learns whole photos.
+The boxes of Pascal VOC, COCO and YOLO are read. In the other forms, a shape's label is that of the whole photo.
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -11,20 +12,35 @@ from xml.etree.ElementTree import Element
 
 from fobor.errors import check
 from fobor.inputs.datasets.index import LabelRow, PhotoIndex
+from fobor.inputs.photos.boxes import Box
 from fobor.inputs.photos.walk import is_photo_name
 from fobor.inputs.text_files import read_lines, read_text
 
 # A class number, then the coordinates of a box or an outline as shares of the photo.
-YOLO_LINE = re.compile(r"^ *(\d+)(?:[ \t]+-?\d(?:\.\d*)?(?:e-?\d+)?){4,}[ \t\r]*$", re.MULTILINE)
+YOLO_LINE = re.compile(r"^ *(\d+)((?:[ \t]+-?\d(?:\.\d*)?(?:e-?\d+)?){4,})[ \t\r]*$", re.MULTILINE)
 YOLO_NAMES = ("*.names", "classes.txt", "_darknet.labels", "*.yaml", "*.yml")
 
 
 def coco(data: Any, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     if not (isinstance(data, dict) and {"images", "annotations"} <= data.keys()):
         return None
-    files = {image["id"]: image["file_name"] for image in data["images"]}
+    images, rows = {image["id"]: image for image in data["images"]}, []
     names = {category["id"]: category["name"] for category in data.get("categories", ())}
-    return [LabelRow(files[mark["image_id"]], names[mark["category_id"]]) for mark in data["annotations"] if names]
+    for mark in data["annotations"] if names else ():
+        image, box = images[mark["image_id"]], None
+        if mark.get("bbox"):
+            x, y, width, height = map(float, mark["bbox"])
+            box = _shares((x, y, x + width, y + height), image.get("width"), image.get("height"))
+        if not mark.get("iscrowd"):  # that box is around many things
+            rows.append(LabelRow(image["file_name"], names[mark["category_id"]], box=box))
+    return rows
+
+
+def _shares(box: Iterable[Any], width: Any, height: Any) -> Box:
+    """A box in pixels as shares of the size that its file states, so that it still fits a photo that was shrunk."""
+    left, top, right, bottom = map(float, box)
+    width, height = float(width or 0) or 1, float(height or 0) or 1
+    return left / width, top / height, right / width, bottom / height
 
 
 def label_studio(data: Any, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
@@ -67,21 +83,33 @@ def pascal_voc(xml: Element, path: Path, index: PhotoIndex) -> list[LabelRow] | 
     if xml.tag != "annotation":
         return None
     file = index.own_name(path) or xml.findtext("filename", "")
-    return [LabelRow(file, name.text or "") for name in xml.findall("object/name")]
+    size, rows = (xml.findtext("size/width"), xml.findtext("size/height")), []
+    for mark in xml.findall("object[name]"):
+        corners = [mark.findtext(f"bndbox/{name}") for name in ("xmin", "ymin", "xmax", "ymax")]
+        rows.append(LabelRow(file, mark.findtext("name", ""), box=_shares(corners, *size) if any(corners) else None))
+    return rows
 
 
 def yolo(text: str, path: Path, index: PhotoIndex) -> list[LabelRow] | None:
     """Darknet's and Ultralytics' form: a text file for each photo, and a list of class names nearby."""
     if not (file := index.own_name(path)):
         return None
-    numbers = {int(number) for number in YOLO_LINE.findall(text)}
-    if not numbers:
+    marks = [(int(number), _yolo_box([*map(float, values.split())])) for number, values in YOLO_LINE.findall(text)]
+    if not (numbers := {number for number, _ in marks}):
         return []
     if path.parent not in index.class_names:
         index.class_names[path.parent] = _yolo_names(path.parent)
     names = index.class_names[path.parent] or {number: str(number) for number in numbers}
     check(numbers <= names.keys(), f"{path} has the class {max(numbers)}, which the list of class names lacks. Add it.")
-    return [LabelRow(file, names[number]) for number in sorted(numbers)]
+    return [LabelRow(file, names[number], box=box) for number, box in marks]
+
+
+def _yolo_box(values: list[float]) -> Box:
+    """The values are an outline's corners, or a box's middle and size, which a confidence or key points may follow."""
+    if len(values) > 4 and len(values) % 2 == 0 and max(values) <= 1:
+        return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+    x, y, width, height = values[:4]
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
 def _yolo_names(folder: Path) -> dict[int, str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from fobor.errors import FoborError, check
 from fobor.inputs.datasets import naming
 from fobor.inputs.datasets.naming import beside_split, class_name, find_class, is_unknown, plain_split, split_of
+from fobor.inputs.photos.boxes import Box
 from fobor.inputs.photos.walk import SORTED_MARK, Walk, forbidden, is_passed_over, is_photo_name, may_be_folder
 from fobor.system.progress import log
 
@@ -16,6 +18,9 @@ from fobor.system.progress import log
 STRAY_PHOTOS = 2
 # What the one class of an inspection data set is called. Its subfolders are not classes.
 NORMAL_NAMES = {"good", "ok", "normal", "pass"}
+
+# While a data set of items is read, the files with these suffixes count as photos do.
+clip_suffixes: ContextVar[tuple[str, ...]] = ContextVar("clip_suffixes", default=())
 
 # Each class's folders or files.
 type Classes = dict[str, list[Path]]
@@ -27,12 +32,16 @@ class NoClassesError(FoborError):
 
 @dataclass
 class Layout:
-    """Where each class's photos are, those called unknown included. `val_source` is a split that is not read yet."""
+    """Where each class's photos are, those called unknown included. `val_source` is a split that is not read yet.
+
+    `boxes` are a class's parts of a photo, where that is not learned whole.
+    """
 
     root: Path
     train: Classes
     val: Classes = field(default_factory=dict)
     val_source: Path | None = None
+    boxes: dict[tuple[str, Path], list[Box]] = field(default_factory=dict)
 
 
 def read_folders(root: Path, expected: Sequence[str] = ()) -> Layout:
@@ -193,7 +202,7 @@ def loose_photos(folder: Path) -> int:
 
 
 def has_photos(folder: Path) -> bool:
-    return next(iter(Walk([folder])), None) is not None
+    return next(iter(Walk([folder], also=clip_suffixes.get())), None) is not None
 
 
 def _listing(folder: Path) -> list[os.DirEntry[str]]:

@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fobor.inputs.datasets.naming import is_annotation, same_name, without_zeros
+from fobor.inputs.photos.boxes import Box
 from fobor.inputs.photos.walk import is_photo_name
 from fobor.inputs.text_files import as_file_name, as_text
 
 
 class LabelRow(NamedTuple):
-    """One label of one photo. `file` is what the labels file calls the photo, and `place` is such as "row 3"."""
+    """One label of a photo or a box. `file` is what the labels file calls the photo, and `place` is such as "row 3"."""
 
     file: str
     label: str
     place: str = ""
     split: str | None = None
+    box: Box | None = None
 
 
 class Labels(NamedTuple):

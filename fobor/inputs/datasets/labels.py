@@ -15,6 +15,7 @@ from fobor.errors import FoborError, check
 from fobor.inputs.datasets import exports, tables
 from fobor.inputs.datasets.index import LabelRow, Labels, PhotoIndex
 from fobor.inputs.datasets.naming import is_annotation, is_unlabelled, plain_split, same_name, split_of
+from fobor.inputs.photos.boxes import Box
 from fobor.inputs.photos.walk import Walk, forbidden
 from fobor.inputs.text_files import read_text
 from fobor.system.progress import log
@@ -108,11 +109,11 @@ class LabelFiles:
                     labels.setdefault(paths[0], set()).add(row.label)
         return labels
 
-    def entries(self) -> dict[str, LabelledPhoto]:
-        """Each labelled photo with its class. Its split is what its row, its folder or the file's name says."""
+    def entries(self) -> dict[tuple[str, Box | None], LabelledPhoto]:
+        """Each labelled photo or box with its class. Its split is what its row, its folder or the file's name says."""
         rows = [(file.path, row) for file in self.files for row in file.rows]
         spelling = _one_spelling([row.label for _, row in rows])
-        found: dict[str, LabelledPhoto] = {}
+        found: dict[tuple[str, Box | None], LabelledPhoto] = {}
         absent: list[LabelledPhoto] = []
         for path, row in rows:
             if not (label := spelling[row.label]):
@@ -128,17 +129,17 @@ class LabelFiles:
                 len(photos) == 1, f'"{row.file}" in {where} could be {" or ".join(photos[:2])}. Write its whole path.'
             )
             entry = LabelledPhoto(label, row.split or self._folder_split(photos[0]) or split, where)
-            earlier = found.get(photos[0], entry)
+            earlier = found.get((photos[0], row.box), entry)
             check(
                 earlier.label == label,
-                f'{photos[0]} is "{earlier.label}" in {earlier.where} and "{label}" in {where}. fobor learns whole '
-                "photos, so give each one class, or crop its objects. Of two labels files, pass the one to use.",
+                f'{photos[0]} is "{earlier.label}" in {earlier.where} and "{label}" in {where}. Give it one class, or '
+                "export its boxes as Pascal VOC, COCO or YOLO. Of two labels files, pass the one to use.",
             )
-            found[photos[0]] = earlier if earlier.split else entry
+            found[photos[0], row.box] = earlier if earlier.split else entry
         self._report(found, absent)
-        return dict(sorted(found.items()))
+        return dict(sorted(found.items(), key=lambda pair: pair[0][0]))
 
-    def _report(self, found: dict[str, LabelledPhoto], absent: list[LabelledPhoto]) -> None:
+    def _report(self, found: dict[tuple[str, Box | None], LabelledPhoto], absent: list[LabelledPhoto]) -> None:
         if absent and self._walk.forbidden:
             raise forbidden(self._walk.forbidden[0])
         present, first = {entry.label for entry in found.values()}, self.files[0].path
@@ -152,7 +153,8 @@ class LabelFiles:
         log.info("The classes come from %s%s.", first, f" and {len(self.files) - 1} more" * (len(self.files) > 1))
         if absent:
             log.warning("Left out %d rows with no photo, such as %s.", len(absent), absent[0].where)
-        if rest := [path for path in self.index.paths if path not in found]:
+        labelled = {photo for photo, _ in found}
+        if rest := [path for path in self.index.paths if path not in labelled]:
             log.info("Left out %d photos that have no label, such as %s.", len(rest), rest[0])
 
     def _folder_split(self, photo: str) -> str | None:

@@ -51,6 +51,12 @@ def find_layout(source: Path, expected: Sequence[str] = ()) -> Layout:
     return _from_labels(labels)
 
 
+def has_boxes(source: str) -> bool:
+    """Whether it is a labels file with boxes, or a folder that holds one."""
+    may_have = os.path.isdir(source) or (os.path.isfile(source) and source.lower().endswith((".json", ".xml")))
+    return may_have and any(row.box for file in LabelFiles(Path(source)).files for row in file.rows)
+
+
 def _disagree(layout: Layout, labels: dict[str, set[str]], has_better_names: bool) -> bool:
     """Whether the labels group the photos in another way than the class folders, or give better names than those."""
     class_of = {Path(os.path.normpath(path)): name for name, paths in layout.train.items() for path in paths}
@@ -86,8 +92,10 @@ def _from_labels(labels: LabelFiles) -> Layout:
     entries, layout = labels.entries(), Layout(labels.index.root, {})
     # A file that lists only validation or test photos was passed for the sake of those.
     has_training = any(entry.split in (None, "train") for entry in entries.values())
-    for photo, entry in entries.items():
+    for (photo, box), entry in entries.items():
         if entry.split != "test" or not has_training:
             classes = layout.val if has_training and entry.split == "val" else layout.train
             classes.setdefault(entry.label, []).append(Path(photo))
+            if box:
+                layout.boxes.setdefault((entry.label, Path(photo)), []).append(box)
     return layout

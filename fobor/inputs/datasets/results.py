@@ -55,6 +55,8 @@ def _classes_in(sheet: tables.Sheet, path: Path) -> dict[str, str]:
             left_out[f"marked {verdict}"] += 1
         elif row.get("frame") or row.get("time"):
             left_out["of video frames"] += 1
+        elif {"region", "left", "bottom"} <= row.keys():
+            left_out["of regions, whose crops --sort-into files"] += 1
         elif not os.path.isfile(photo):
             left_out["whose photo is not there"] += 1
         else:
