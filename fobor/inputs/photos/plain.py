@@ -14,6 +14,9 @@ from fobor.inputs.photos.preprocessing import Preprocessing
 # These two bound the memory of one photo. They leave room for a 61-megapixel camera.
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 64 * 10**6
+# A JPEG of up to this size travels with its description. Reading it again would cost the main process more, since
+# each system call makes its thread wait for the interpreter's lock.
+CARRIED_BYTES = 2**17
 MID_GREY = 128
 MOST_REDUCTION = 8
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
@@ -39,7 +42,7 @@ class Geometry(NamedTuple):
 class PlainJpeg(NamedTuple):
     """A JPEG that a GPU may decode, whose first picture ends after `length` bytes.
 
-    Thousands may be waiting, so a file is read again when its turn comes. `stamp` tells whether it is still the same.
+    Thousands may be waiting, so a large file is read again when its turn comes. `stamp` tells whether it is the same.
     """
 
     source: str | bytes
@@ -86,6 +89,8 @@ def describe(preprocessing: Preprocessing, source: str | bytes, find_gaps: bool)
     # At the greatest reduction, looking for a gap is nearly all of a worker's decoding, so a GPU saves nothing.
     if find_gaps and (geometry.reduction == MOST_REDUCTION or _has_gap(data)):
         return None
+    if len(data) <= CARRIED_BYTES:
+        source, stamp = data, None
     return PlainJpeg(source, end + len(END_OF_IMAGE), stamp, geometry, profile or None)
 
 
