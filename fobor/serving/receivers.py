@@ -51,7 +51,7 @@ class Broker(Receiver):
         self._paho, self._protocol, self._replies = client, client.MQTTv5, list[Any]()
         self.topic = unquote(url.path[1:])
         check(
-            bool(self.topic) and not {"+", "#", "\0"} & {*self.topic, *"#" * bool(url.fragment)},
+            bool(self.topic) and not {"+", "#", "\0"} & set(self.topic),
             f"--publish needs a topic with no + or # in it, as in {self.name}/line/verdicts.",
         )
 
@@ -102,9 +102,7 @@ class Webhook(Receiver):
                 f"Basic {base64.b64encode(login).decode()}" if self.user else f"Bearer {self.password.strip()}"
             )
         try:
-            self.connection.request(
-                "POST", self.url._replace(scheme="", netloc="", fragment="").geturl() or "/", message, headers
-            )
+            self.connection.request("POST", self.url._replace(scheme="", netloc="").geturl() or "/", message, headers)
             with self.connection.getresponse() as response:
                 response.read()
         except (http.client.HTTPException, ValueError) as error:  # their messages can hold the path or a header
@@ -121,8 +119,9 @@ class Webhook(Receiver):
 def receiver_at(address: str) -> Receiver:
     """A faulty address is not repeated in the message, since there is no telling which part is the password."""
     with suppress(ValueError):
-        url = urlsplit(address)
-        if url.scheme in PORTS and url.hostname and url.port != 0 and address.count("@") == url.netloc.count("@"):
+        url = urlsplit(address, allow_fragments=False)
+        is_login_clear = address.count("@") == url.netloc.count("@")
+        if url.scheme in PORTS and url.hostname and url.port != 0 and is_login_clear:
             url.hostname.encode("idna")
             return Broker(url) if url.scheme.startswith("mqtt") else Webhook(url)
     raise FoborError(

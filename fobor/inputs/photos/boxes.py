@@ -48,7 +48,7 @@ def crop(image: Image.Image, box: Box, side: float) -> np.ndarray | Failure:
     """The part of the box that is in the picture. Like a large JPEG, it is reduced to a little over `side`."""
     size = np.tile(image.size, 2)
     left, top, right, bottom = np.clip(np.multiply(box, size if in_shares(box) else 1), 0, size).round().tolist()
-    if left == right or top == bottom:
+    if left >= right or top >= bottom:
         return Failure("the box holds no pixel of the photo")
     part = image.crop((left, top, right, bottom))
     if (scale := DRAFT_HEADROOM * side / min(part.size)) < 1:
