@@ -31,14 +31,17 @@ def answer(verdict: str, label: str | None) -> str | None:
     return label if verdict == "known" else None
 
 
-def right_items(rows: list[Row], truth: list[dict[str, Any]]) -> int:
-    """Each item is paired with at most one row whose best view is of its time. An item with no row is wrong."""
+def pairs_of(rows: list[Row], truth: list[dict[str, Any]]) -> list[tuple[Row, dict[str, Any]]]:
+    """Each item is paired with at most one row whose best view is of its time."""
     seconds = np.array([row["seconds"] for row in rows])[:, None]
     enters, leaves = np.array([(item["enters"], item["leaves"]) for item in truth]).T
     is_in_view = (enters <= seconds) & (seconds <= leaves)
     pairs = zip(*linear_sum_assignment((seconds - (enters + leaves) / 2) ** 2 + 1e6 * ~is_in_view), strict=True)
-    answers = [answer(row["verdict"], row["label"]) for row in rows]
-    return sum(bool(is_in_view[row, item]) and answers[row] == truth[item]["class"] for row, item in pairs)
+    return [(rows[row], truth[item]) for row, item in pairs if is_in_view[row, item]]
+
+
+def right_items(rows: list[Row], truth: list[dict[str, Any]]) -> int:
+    return sum(answer(row["verdict"], row["label"]) == item["class"] for row, item in pairs_of(rows, truth))
 
 
 def right_frames(rows: list[Row], truth: list[dict[str, Any]]) -> Counter[str]:
