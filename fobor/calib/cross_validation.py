@@ -146,7 +146,7 @@ class CrossValidation:
         """
         support, values, logits = self.support, scores.values.copy(), scores.logits.copy()
         items: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
-        for row in np.flatnonzero(scores.weights > 0):
+        for row in np.flatnonzero(scores.weights > 0).tolist():
             if item := item_of(support.names[row]):
                 items[item, support.views[row]].append(row)
         for rows in items.values():

@@ -102,7 +102,7 @@ def score_items(detector: Detector, captures: Iterable[Capture]) -> Iterator[Bat
     def photos() -> Iterator[Any]:
         for capture in captures:
             waiting.append(capture)
-            photo = capture.path if capture.pixels is None else capture.pixels
+            photo: Any = capture.path if capture.pixels is None else capture.pixels
             yield from [Failure(capture.error)] if capture.error else capture.views or [photo]
 
     run, ahead = run_id(detector.bundle, detector.rule), 4 * detector.batch_size

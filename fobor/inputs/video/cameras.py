@@ -115,7 +115,7 @@ class Cameras:
         with self._arrived:
             for event in events:
                 if isinstance(event, Item):
-                    number = event.number + (self._last_items or {}).get(event.path, 0)
+                    number = event.number + (self._last_items[event.path] if self._last_items else 0)
                     late = Gap(
                         event.path, event.seconds, f"item {number} came faster than it could be scored", event.time
                     )
