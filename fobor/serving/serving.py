@@ -66,10 +66,8 @@ def serve_batch(
     _check_names(bundle, *path_lists)
     _check_sorting(sort_into, sort_mode, dry_run)
     inputs = Inputs(paths, path_lists, every, watch, stop or threading.Event(), items, regions)
-    publisher, noun = (
-        None if publish is None else Publisher(publish),
-        "item" if items else "region" if regions else "photo",
-    )
+    publisher = None if publish is None else Publisher(publish)
+    noun = "item" if items else "region" if regions else "photo"
     _check_loading(bundle, ray, inputs, **loading)
     sorter = Sorter(Path(sort_into), sort_mode or "copy", dry_run) if sort_into else None
     summary, ledger, drift = Summary(noun=noun), Ledger(watch), DriftMonitor(live=inputs.is_endless)
@@ -123,9 +121,10 @@ def _scored(source: Source, scorer: Scorer, inputs: Inputs) -> Iterator[Batch]:
         else:
             if inputs.is_endless:
                 scorer.refresh()
-            yield from (score_items if inputs.items else score)(
-                scorer, cut_up(captures, scorer) if inputs.regions and not inputs.items else captures
-            )
+            if inputs.items:
+                yield from score_items(scorer, captures)
+            else:
+                yield from score(scorer, cut_up(captures, scorer) if inputs.regions else captures)
 
 
 def _deliver(batches: Iterable[Batch], sinks: list[Sink]) -> None:

@@ -20,6 +20,8 @@ LEAST_DEVIATION, MOST_DEVIATION = 5, 20
 EDGE, SHARP = 12, 0.6
 # Light and shade change a pixel by up to this many levels, and its colour by up to this many.
 MILD, TINT = 60, 24
+# Once the light has changed by this factor, as after a black first frame or at dusk, the background starts afresh.
+MOST_GAIN = 2
 # A thing covers at least this share of the frame.
 LEAST_AREA = 0.001
 # A ghost's outline is this many times as strong in the background as in the frame.
@@ -48,13 +50,19 @@ class Foreground:
         self._model.setVarMin(LEAST_DEVIATION**2)
         self._model.setVarInit(2 * LEAST_DEVIATION**2)
         self._model.setVarMax(MOST_DEVIATION**2)
-        self._frame = self._background = cv2.transform(first.astype(np.float32, order="C"), VIVID)
-        self._model.apply(self._frame, learningRate=1)
         self._followed, self._least = np.zeros(first.shape[:2], np.uint8), LEAST_AREA * first[..., 0].size
-        self.is_moving = False
+        self._start(first.astype(np.float32, order="C"))
+
+    def _start(self, pixels: np.ndarray) -> None:
+        self._frame = self._background = cv2.transform(pixels, VIVID)
+        self._model.apply(self._frame, learningRate=1)
+        self._gains, self.is_moving = np.ones(3), False
 
     def blobs(self, pixels: np.ndarray) -> list[Blob]:
-        before, self._frame = self._frame, self._evened(pixels.astype(np.float32, order="C"))
+        self._measure_gains(pixels := pixels.astype(np.float32, order="C"))
+        if not (1 / MOST_GAIN < np.median(self._gains) < MOST_GAIN or self._followed.any()):
+            self._start(pixels)
+        before, self._frame = self._frame, cv2.transform(pixels, VIVID * self._gains)
         difference = self._frame - self._background
         self.is_moving = bool(_above_noise(_largest(abs(self._frame - before)), 2 * EDGE).sum() > self._least)
         self._edges = _above_noise(_edges(difference), EDGE, 2)
@@ -84,12 +92,12 @@ class Foreground:
         )
         self._background = self._model.getBackgroundImage()
 
-    def _evened(self, pixels: np.ndarray) -> np.ndarray:
-        """The frame in the background's exposure and white balance, by the median gain where nothing is followed."""
+    def _measure_gains(self, pixels: np.ndarray) -> None:
+        """What gives the frame the background's exposure and white balance, judged where nothing is followed."""
         free = self._followed[::6, ::6] == 0
-        ratios = (self._background[::6, ::6] @ np.linalg.inv(VIVID) + 1) / (pixels[::6, ::6] + 1)
-        gains = np.median(ratios[free] if free.mean() > 0.1 else ratios.reshape(-1, 3), axis=0)
-        return cv2.transform(pixels, VIVID * gains)
+        if free.mean() > 0.1:
+            behind = self._background[::6, ::6][free] @ np.linalg.inv(VIVID)
+            self._gains = np.median((behind + 2) / (pixels[::6, ::6][free] + 2), axis=0)
 
     def _outlines(self, mask: np.ndarray) -> list[np.ndarray]:
         """Opening removes thin lines, such as a belt's seam."""

@@ -3,11 +3,13 @@
 Distances are in a thing's own sizes, so that neither the resolution nor the frame rate matters.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import permutations
+from itertools import compress
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse.csgraph import connected_components
 
 from fobor.inputs.video.foreground import OUTWARDS, Blob, Foreground
 
@@ -19,8 +21,8 @@ GAP = 0.25
 PIECE = 0.25
 # A thing has moved once it has gone this share of its size.
 STEP = 0.15
-# A track is given up after this long without a blob.
-LOST_SECONDS = 1.0
+# A track is given up after this long without a blob, by whether it has travelled.
+LOST_SECONDS = {False: 0.2, True: 1.0}
 # What stands still joins the background after the first time if it has never travelled, and after the second if it
 # has. That second time runs only while something else moves, so a belt may stop for as long as it likes.
 FLICKER_SECONDS, PARKED_SECONDS = 3.0, 30.0
@@ -28,27 +30,37 @@ FEWEST_FRAMES = 3
 
 
 def centre(box: np.ndarray) -> np.ndarray:
-    return (box[:2] + box[2:]) / 2
+    return (box[..., :2] + box[..., 2:]) / 2
 
 
 def size(box: np.ndarray) -> np.ndarray:
-    return np.maximum(box[2:] - box[:2], 1)
+    return np.maximum(box[..., 2:] - box[..., :2], 1)
 
 
-def _share_within(box: np.ndarray, other: np.ndarray) -> float:
-    overlap = np.minimum(box[2:], other[2:]) - np.maximum(box[:2], other[:2])
-    return float(overlap.clip(0).prod() / size(box).prod())
+def _boxes(things: Sequence[Blob | Track]) -> np.ndarray:
+    return np.array([thing.box for thing in things]).reshape(-1, 4)
+
+
+def _overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Across and down, for each pair. A gap is negative. [N, 4], [M, 4] -> [N, M, 2]."""
+    return np.minimum(boxes[:, None, 2:], others[:, 2:]) - np.maximum(boxes[:, None, :2], others[:, :2])
+
+
+def _lie_within(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Whether most of each box lies within each of the others. [N, M]."""
+    return _overlaps(boxes, others).clip(0).prod(2) > size(boxes).prod(1)[:, None] / 2
+
+
+def _around(boxes: np.ndarray) -> np.ndarray:
+    return np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
 
 
 def _union(blobs: list[Blob]) -> Blob:
-    if len(blobs) == 1:
-        return blobs[0]
-    boxes = np.array([blob.box for blob in blobs], int)
-    start, end = boxes[:, :2].min(0), boxes[:, 2:].max(0)
-    mask = np.zeros((end - start)[::-1], np.uint8)
-    for blob, (left, top, right, bottom) in zip(blobs, boxes - np.tile(start, 2), strict=True):
+    box = _around(boxes := _boxes(blobs))
+    mask = np.zeros(size(box).astype(int)[::-1], np.uint8)
+    for blob, (left, top, right, bottom) in zip(blobs, (boxes - np.tile(box[:2], 2)).astype(int), strict=True):
         mask[top:bottom, left:right] |= blob.mask
-    return Blob(np.concatenate([start, end]).astype(float), mask)
+    return Blob(box, mask)
 
 
 @dataclass(eq=False)
@@ -82,10 +94,6 @@ class Track:
         self._before, self.blob = self.box, None
         self.box = (self.box + frames * np.tile(self.velocity, 2)).clip(0, np.tile(self.bounds[2:], 2))
 
-    def distance(self, box: np.ndarray) -> float:
-        """How far the box's sides are from where this thing's were expected."""
-        return float(np.abs(box - self.box).sum() / np.maximum(size(box), size(self.box)).sum())
-
     def update(self, blob: Blob, frames: int) -> None:
         # A side that is cut off by the frame does not show the motion.
         free = ~(self.cut_sides(self._before) | self.cut_sides(blob.box)).reshape(2, 2)
@@ -98,16 +106,6 @@ class Track:
         """Go on at the same velocity, but stay within the blob that it shares with others."""
         shift = (box[:2] - self.box[:2]).clip(0) + (box[2:] - self.box[2:]).clip(max=0)
         self.box = (self.box + np.tile(shift, 2)).clip(np.tile(box[:2], 2), np.tile(box[2:], 2))
-
-    def is_piece_of(self, other: Track) -> bool:
-        """Whether it is a small thing on or right beside the other, and moves with it."""
-        margin, speed = GAP * size(other.box).min(), np.hypot(*other.velocity)
-        return bool(
-            size(self.box).prod() < PIECE * size(other.box).prod()
-            and np.hypot(*self.velocity - other.velocity) < speed / 2
-            and _share_within(self.box, other.box + margin * OUTWARDS) > 0.5
-            and not self.cut_sides(self.box).any()
-        )
 
     def age(self, seconds: float, is_anything_moving: bool) -> None:
         # A large thing need cross only a quarter of the frame.
@@ -136,58 +134,63 @@ class Tracker:
         """The frame comes that many `seconds` and `frames` after the last."""
         for track in self.tracks:
             track.predict(frames)
-        blobs, free = (
-            self.foreground.blobs(pixels),
-            [track for track in self.tracks if (track.box[2:] > track.box[:2]).all()],
-        )
-        self.tracks = free.copy()
-
-        # Things that were seen apart keep their own tracks while they touch or hide one another.
-        for blob in blobs.copy():
-            inside = [track for track in free if _share_within(track.box, blob.box) > 0.5]
-            if len(sharing := [track for track in inside if track.has_travelled]) > 1:
-                blobs, free = [each for each in blobs if each is not blob], [t for t in free if t not in sharing]
-                for track in sharing:
-                    track.hide_in(blob.box)
-                    track.last_seen = now
-        blobs = self._joined(blobs, free)
-        costs = np.array([[track.distance(blob.box) for blob in blobs] for track in free]).reshape(
-            len(free), len(blobs)
-        )
-        costs = np.minimum(costs, REACH) - 0.5 * np.array([track.has_travelled for track in free])[:, None] * (
-            costs < REACH
-        )
+        self.tracks = [track for track in self.tracks if (track.box[2:] > track.box[:2]).all()]
+        blobs, free = self._unshared(self.foreground.blobs(pixels), now)
+        blobs = _joined(blobs, free)
         new = dict(enumerate(blobs))
-        for row, column in zip(*linear_sum_assignment(costs), strict=True):
-            if costs[row, column] < REACH:
-                free[row].update(new.pop(column), frames)
-                free[row].last_seen = now
-        self.tracks = [t for t in self.tracks if now - t.last_seen <= LOST_SECONDS * (1 if t.has_travelled else 0.2)]
+        for row, column in _matches(free, blobs):
+            free[row].update(new.pop(column), frames)
+            free[row].last_seen = now
+        self.tracks = [each for each in self.tracks if now - each.last_seen <= LOST_SECONDS[each.has_travelled]]
         self.tracks += [Track(blob.box, self.bounds, now, now, blob) for blob in new.values()]
-        for piece, whole in permutations(self.tracks, 2):
-            if piece.is_piece_of(whole) and piece in self.tracks:
-                whole.box = np.concatenate([np.minimum(whole.box, piece.box)[:2], np.maximum(whole.box, piece.box)[2:]])
-                piece.has_travelled = False
-                self.tracks.remove(piece)
+        self._drop_pieces()
         for track in self.tracks:
             track.age(seconds, self.foreground.is_moving)
         self.foreground.learn(seconds, (track.box for track in self.tracks if not track.is_background))
 
-    def _joined(self, blobs: list[Blob], tracks: list[Track]) -> list[Blob]:
-        """With the pieces of each thing as one blob. A blob that lies where another thing was expected is no piece."""
-        joined: list[Blob] = []
-        for blob in sorted(blobs, key=lambda each: -size(each.box).prod()):
-            for at, larger in enumerate(joined):
-                gap = np.maximum(blob.box[:2] - larger.box[2:], larger.box[:2] - blob.box[2:]).max()
-                near = [track for track in tracks if _share_within(blob.box, track.box) > 0.5]
-                owners = [track for track in near if _share_within(larger.box, track.box) > 0.5]
-                is_another = any(track.has_travelled for track in near if track not in owners)
-                is_piece = _share_within(blob.box, larger.box) > 0.5 or any(
-                    gap < GAP * size(t.box).max() for t in owners
-                )
-                if is_piece and not is_another:
-                    joined[at] = _union([larger, blob])
-                    break
-            else:
-                joined.append(blob)
-        return joined
+    def _unshared(self, blobs: list[Blob], now: float) -> tuple[list[Blob], list[Track]]:
+        """Things that were seen apart keep their tracks while they share a blob. Gives the other blobs and tracks."""
+        travelled, alone, hidden = [track for track in self.tracks if track.has_travelled], [], set()
+        for blob, inside in zip(blobs, _lie_within(_boxes(travelled), _boxes(blobs)).T, strict=True):
+            if inside.sum() < 2:
+                alone.append(blob)
+                continue
+            for track in compress(travelled, inside):
+                track.hide_in(blob.box)
+                track.last_seen = now
+                hidden.add(track)
+        return alone, [track for track in self.tracks if track not in hidden]
+
+    def _drop_pieces(self) -> None:
+        """A small thing that lies on or right beside another, and moves with it, is a piece of it."""
+        tracks, boxes = self.tracks.copy(), _boxes(self.tracks)
+        areas, around = size(boxes).prod(1), boxes + GAP * size(boxes).min(1, keepdims=True) * OUTWARDS
+        for row, column in np.argwhere(_lie_within(boxes, around) & (areas[:, None] < PIECE * areas)):
+            piece, whole = tracks[row], tracks[column]
+            moves_with = np.hypot(*piece.velocity - whole.velocity) < np.hypot(*whole.velocity) / 2
+            if moves_with and piece in self.tracks and not piece.cut_sides(piece.box).any():
+                whole.box, piece.has_travelled = _around(_boxes([whole, piece])), False
+                self.tracks.remove(piece)
+
+
+def _matches(tracks: list[Track], blobs: list[Blob]) -> list[tuple[int, int]]:
+    """The pairs whose sides are nearest in all. A track that has travelled comes before a new one."""
+    expected, seen = _boxes(tracks)[:, None], _boxes(blobs)
+    distances = abs(seen - expected).sum(2) / np.maximum(size(seen), size(expected)).sum(2)
+    preferred = np.array([track.has_travelled for track in tracks])[:, None] / 2
+    pairs = zip(*linear_sum_assignment(np.where(distances < REACH, distances - preferred, REACH)), strict=True)
+    return [pair for pair in pairs if distances[pair] < REACH]
+
+
+def _joined(blobs: list[Blob], tracks: list[Track]) -> list[Blob]:
+    """With the pieces of each thing as one blob. A blob that lies where another thing was expected is no piece."""
+    boxes, expected = _boxes(blobs), _boxes(tracks)
+    places, areas = _lie_within(boxes, expected), size(boxes).prod(1)
+    shared_size = (places * size(expected).max(1)).max(1, initial=0)
+    is_near = (places @ places.T) & (-_overlaps(boxes, boxes).min(2) < GAP * shared_size)
+    is_another = (places & np.array([track.has_travelled for track in tracks], bool)) @ ~places.T
+    is_piece = (is_near | _lie_within(boxes, boxes)) & ~is_another & (areas[:, None] <= areas)
+    if is_piece.sum() == len(blobs):  # each is a piece only of itself
+        return blobs
+    count, things = connected_components(is_piece, directed=False)
+    return [_union([*compress(blobs, things == thing)]) for thing in range(count)]

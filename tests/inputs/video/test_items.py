@@ -45,6 +45,14 @@ SCENES = {
     "heavy noise": (3, THREE, 4, {"noise": 8}),
     "drifting exposure": (3, THREE, 4, {"light": lambda now: 1 + 0.3 * np.sin(2 * now)}),
     "a light that is switched": (3, THREE, 4, {"light": lambda now: 0.6 if now > 1.3 else 1}),
+    "a film that fades in": (3, THREE, 5, {"light": lambda now: min(now, 1), "clock": lambda now: now - 1}),
+    "a night with the lights off": (2, [Thing(-0.3), Thing(-4.5)], 7, {"light": lambda now: 0 if 2.5 < now < 4 else 1}),
+    "many small things": (
+        48,
+        [Thing(-0.1 - n // 6 * 0.2, 0.1 + n % 6 * 0.16, 0.5, (0.08, 0.08)) for n in range(48)],
+        7,
+        {},
+    ),
     "a long stop": (3, THREE, 44, {"rate": 5, "clock": lambda now: min(now, 1.5) + max(0, now - 41.5)}),
     "a belt that backs up": (
         1,
