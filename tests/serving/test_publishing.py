@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import fobor
 from bench.camera import loopback_camera
 from fobor import FoborError
 from fobor.serving import publishing
-from fobor.serving.receivers import PASSWORD_VARIABLE
+from fobor.serving.receivers import PASSWORD_VARIABLE, receiver_at
 from tests.helpers import read_csv
 from tests.stored import BUNDLE, PHOTOS, frames
 
@@ -39,13 +40,17 @@ class Mosquitto:
     def __init__(self, folder):
         if not (program := shutil.which("mosquitto", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")):
             pytest.skip("there is no mosquitto on PATH")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+            self.port, self.secure_port = one.getsockname()[1], other.getsockname()[1]
+        self.certificate, key = folder / "certificate", folder / "key"
+        request = shlex.split("req -x509 -nodes -newkey ed25519 -subj /CN=broker -addext subjectAltName=IP:127.0.0.1")
+        subprocess.run(["openssl", *request, "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
         subprocess.run(["mosquitto_passwd", "-b", "-c", folder / "users", "line", PASSWORD], check=True)
         (folder / "topics").write_text("user line\ntopic line/#\n")
         (folder / "conf").write_text(
             f"listener {self.port} 127.0.0.1\nuser {getpass.getuser()}\npassword_file {folder / 'users'}\n"
             f"acl_file {folder / 'topics'}\npersistence true\npersistence_location {folder}/\nmax_queued_messages 0\n"
+            f"listener {self.secure_port} 127.0.0.1\ncertfile {self.certificate}\nkeyfile {key}\n"
         )
         self.command, self.messages = [program, "-c", folder / "conf"], []
         self.address = f"mqtt://line@127.0.0.1:{self.port}/line/verdicts"
@@ -128,6 +133,36 @@ def test_a_wrong_password_or_a_forbidden_topic_is_an_error_and_the_rows_are_kept
     )
     assert (ran.exit_code, len(read_csv(tmp_path / "a.csv")), "hunter" in ran.stderr) == (1, 3, False)
     assert f'3 of 3 rows did not reach mqtt://127.0.0.1:{broker.port} (it says "Not authorized")' in ran.stderr
+
+
+def test_over_tls_a_brokers_own_certificate_is_refused_until_it_is_named(broker, tmp_path, monkeypatch):
+    monkeypatch.setattr(publishing, "PATIENCE_SECONDS", 0.3)
+    address = f"mqtts://line@127.0.0.1:{broker.secure_port}/line/verdicts"
+    with pytest.raises(FoborError, match="certificate"):
+        fobor.serve_batch(BUNDLE, PHOTOS, tmp_path / "a.csv", publish=address)
+    monkeypatch.setattr(publishing, "PATIENCE_SECONDS", 20)
+    monkeypatch.setenv("SSL_CERT_FILE", str(broker.certificate))
+    fobor.serve_batch(BUNDLE, PHOTOS, tmp_path / "b.csv", publish=address)
+    wait_until(lambda: len(broker.messages) == 3)
+
+
+def test_a_broker_that_lacks_mqtt_5_is_spoken_to_in_3_1_1():
+    versions = []
+
+    def old_broker():
+        for _ in range(2):
+            with listener.accept()[0] as client:
+                versions.append(client.recv(1024).partition(b"MQTT")[2][0])
+                client.sendall(bytes([0x20, 2, 0, versions[-1] != 4]))  # CONNACK, where 1 refuses the version
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=old_broker, daemon=True).start()
+        receiver = receiver_at(f"mqtt://127.0.0.1:{listener.getsockname()[1]}/line")
+        with pytest.raises(OSError, match="protocol version"):
+            receiver.open()
+        receiver.open()
+        receiver.close()
+    assert versions == [5, 4]
 
 
 def test_a_webhook_gets_each_row_in_order_after_failures_and_is_never_redirected(tmp_path):
