@@ -12,7 +12,7 @@ from fobor.analysis.report import check_report_path, report_evaluation
 from fobor.errors import check
 from fobor.inputs.datasets.crops import origin_of
 from fobor.inputs.datasets.dataset import cropped_classes
-from fobor.inputs.datasets.layouts import find_layout, has_boxes
+from fobor.inputs.datasets.layouts import boxes_to_evaluate
 from fobor.inputs.datasets.naming import class_name, find_class
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.inputs.photos.walk import Walk, is_photo_name, locate
@@ -104,8 +104,8 @@ def _list(source: PathLike, root: PathLike | None, preprocessing: Preprocessing)
     """Each photo, with what may name its class: its folders, its box's label, or an image list's class number."""
     source = os.fspath(source)
     listed: dict[str, tuple[str, ...] | int] = {}
-    if has_boxes(source):
-        by_class = cropped_classes(find_layout(Path(source)), preprocessing)
+    if boxes := boxes_to_evaluate(Path(source)):
+        by_class = cropped_classes(boxes, preprocessing)
         listed = {path: (name,) for name, paths in by_class.items() for path in paths}
     elif _is_list(source):
         for line in filter(None, (line.strip(",;") for line in read_lines(source))):

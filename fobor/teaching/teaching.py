@@ -7,6 +7,8 @@ from typing import Any
 from fobor.bundle.bundle import BUNDLES, Bundle
 from fobor.calib.calibration import Goal
 from fobor.errors import check
+from fobor.inputs.datasets.crops import item_of
+from fobor.inputs.video.sources import is_video_name
 from fobor.system.files import PathLike, as_paths
 from fobor.system.progress import log
 from fobor.teaching.encoding import BundleEncoder
@@ -53,6 +55,10 @@ def teach(
         check(
             bool(given or forget or named),
             "there is nothing to teach. Give a folder of classes, --unknown, --unlabelled or --forget.",
+        )
+        check(
+            not items or any(item_of(each.name) for each in given) or any(map(is_video_name, named)),
+            "--items is for clips, and there is none with an item in it. Check the path, or leave it out.",
         )
         paths = site_photos(named, opened.manifest.preprocessing, items) if named else []
         encoder = BundleEncoder(opened, opened.support(), **engine)

@@ -34,13 +34,14 @@ class NoClassesError(FoborError):
 class Layout:
     """Where each class's photos are, those called unknown included. `val_source` is a split that is not read yet.
 
-    `boxes` are a class's parts of a photo, where that is not learned whole.
+    `boxes` are a class's parts of a photo, where that is not learned whole. Only `eval` reads `test`.
     """
 
     root: Path
     train: Classes
     val: Classes = field(default_factory=dict)
     val_source: Path | None = None
+    test: Classes = field(default_factory=dict)
     boxes: dict[tuple[str, Path], list[Box]] = field(default_factory=dict)
 
 

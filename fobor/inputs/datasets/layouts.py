@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fobor.errors import check
@@ -10,6 +11,7 @@ from fobor.inputs.datasets.labels import SUFFIXES, LabelFiles
 from fobor.inputs.datasets.naming import find_class, is_session, is_unknown
 from fobor.inputs.datasets.results import result_classes
 from fobor.inputs.photos.walk import SORTED_MARK, check_exists
+from fobor.system.progress import log
 
 
 def find_layout(source: Path, expected: Sequence[str] = ()) -> Layout:
@@ -51,10 +53,14 @@ def find_layout(source: Path, expected: Sequence[str] = ()) -> Layout:
     return _from_labels(labels)
 
 
-def has_boxes(source: str) -> bool:
-    """Whether it is a labels file with boxes, or a folder that holds one."""
-    may_have = os.path.isdir(source) or (os.path.isfile(source) and source.lower().endswith((".json", ".xml")))
-    return may_have and any(row.box for file in LabelFiles(Path(source)).files for row in file.rows)
+def boxes_to_evaluate(source: Path) -> Layout | None:
+    """A data set's boxes, as a layout's `train`. Of several splits, it has the one that training sees least."""
+    may_have = source.is_dir() or (source.is_file() and source.suffix.lower() in (".json", ".xml"))
+    if not (may_have and any(row.box for file in LabelFiles(source).files for row in file.rows)):
+        return None
+    if (layout := find_layout(source)).test or layout.val:
+        log.info("%s holds splits, of which the %s one is used.", source, "test" if layout.test else "validation")
+    return replace(layout, train=layout.test or layout.val or layout.train) if layout.boxes else None
 
 
 def _disagree(layout: Layout, labels: dict[str, set[str]], has_better_names: bool) -> bool:
@@ -93,9 +99,8 @@ def _from_labels(labels: LabelFiles) -> Layout:
     # A file that lists only validation or test photos was passed for the sake of those.
     has_training = any(entry.split in (None, "train") for entry in entries.values())
     for (photo, box), entry in entries.items():
-        if entry.split != "test" or not has_training:
-            classes = layout.val if has_training and entry.split == "val" else layout.train
-            classes.setdefault(entry.label, []).append(Path(photo))
-            if box:
-                layout.boxes.setdefault((entry.label, Path(photo)), []).append(box)
+        classes = {"val": layout.val, "test": layout.test}.get(entry.split or "") if has_training else None
+        (layout.train if classes is None else classes).setdefault(entry.label, []).append(Path(photo))
+        if box:
+            layout.boxes.setdefault((entry.label, Path(photo)), []).append(box)
     return layout

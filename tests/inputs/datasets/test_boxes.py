@@ -103,7 +103,8 @@ def folds_by_origin(bundle):
 def test_boxes_are_trained_on_and_eval_takes_those_of_other_classes_for_unknowns(tiny_clip, tmp_path):
     bundle = fitted(write_voc(tmp_path / "train", CLASSES[:2], range(8)), tiny_clip, tmp_path)
     assert (bundle.manifest.classes, len(folds_by_origin(bundle))) == (CLASSES[:2], 8)
-    evaluation = fobor.evaluate(bundle.folder, write_voc(tmp_path / "test", CLASSES, range(20, 24)))
+    write_voc(tmp_path / "cards" / "test", CLASSES, range(20, 24))
+    evaluation = fobor.evaluate(bundle.folder, (tmp_path / "train").move_into(tmp_path / "cards").parent)
     assert (sorted(evaluation.truth), [*map(len, evaluation.unknown.values())]) == (sorted(CLASSES[:2] * 4), [4])
     assert [result.label for result in evaluation.known] == evaluation.truth
 
