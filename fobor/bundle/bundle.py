@@ -41,6 +41,8 @@ SERVED = ("score", "probabilities")
 EXPLAINED = ("terms", "patch_map")
 # Of a bundle that inspects each patch.
 UNFAMILIAR = "unfamiliar"
+# Where export has spelled an operator out, the last node's name is one of these, any epsilon, and the operator's input.
+SPELLED_NORM, SPELLED_SOFTMAX = "spelled-norm", "spelled-softmax"
 
 # Format 1 stored none of the constants that its scores depend on. These were their values.
 FORMAT_1_CONSTANTS = {

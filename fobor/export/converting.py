@@ -12,6 +12,7 @@ from torch import Tensor
 from fobor.bundle.bundle import ENCODER_GRAPH, ENCODER_WEIGHTS, INPUT
 from fobor.bundle.precisions import PRECISIONS
 from fobor.export import graph as graphs
+from fobor.export.ordered_sums import order_sums
 from fobor.export.quantise import quantise
 from fobor.network.encoder import Encoder, EncoderSpec
 from fobor.runtime.engines.base import Graph
@@ -43,6 +44,8 @@ def save_encoder(
         encoder = Encoder(*quantise(encoder, progress(batches, "Measuring ranges", "batches"), target))
     example, path = torch.zeros(2, side, side, 3, dtype=torch.uint8), folder / ENCODER_GRAPH
     proto = graphs.convert(encoder, {INPUT: example}, spec.outputs, encoder.backbone, folder / ENCODER_WEIGHTS)
+    if target == "cpu":  # a GPU's engines need the usual operators, to fuse them
+        order_sums(proto.graph)
     path.write_bytes(proto.SerializeToString())
     name = digest(file_digest(path), file_digest(folder / ENCODER_WEIGHTS))
     return Graph(path, name, spec.outputs, side, views, precision, msgspec.to_builtins(encoder.spec))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fobor.bundle.bundle import SPELLED_NORM, SPELLED_SOFTMAX
 from fobor.errors import FoborError
 from fobor.runtime.borrowing import Lender
 from fobor.runtime.engines.base import Engine, EngineOptions, Graph, Outputs
@@ -26,6 +27,21 @@ def import_openvino() -> ModuleType:
         finally:
             del sys.modules[CONVERTER]
     return sys.modules["openvino"]
+
+
+def restore_operators(model: Any) -> None:
+    """Put back the norms and softmaxes that export spells out for ONNX Runtime's sake, so that OpenVINO fuses them."""
+    operators, nodes = import_openvino().opset13, model.get_ordered_ops()
+    values = {name: value for node in nodes for value in node.outputs() for name in value.get_names()}
+    for node in reversed(nodes):
+        kind, *words = node.get_friendly_name().split(" ")
+        if kind == SPELLED_NORM:
+            usual = operators.mvn(values[words[1]], np.array([-1]), True, float(words[0]), "inside_sqrt")
+        elif kind == SPELLED_SOFTMAX:
+            usual = operators.softmax(values[words[0]], -1)
+        else:
+            continue
+        node.output(0).replace(usual.output(0))
 
 
 class OpenVinoEngine(Engine):
@@ -65,6 +81,7 @@ class OpenVinoEngine(Engine):
     def _compile(self, config: dict[str, Any]) -> Any:
         core = self.ov.Core()
         model = core.read_model(self.graph.path)
+        restore_operators(model)
         served = self.ov.Model([model.output(name) for name in self.graph.outputs], model.get_parameters())
         return core.compile_model(served, "CPU", config)
 
