@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -42,6 +43,19 @@ def check_output(path: PathLike | None, suffixes: tuple[str, ...], mark: bytes) 
         check(Path(path).suffix.lower() in suffixes, f"{path} must end in {suffixes[0]}.")
         with suppress(FileNotFoundError), open(path, "rb") as file:
             check(mark in file.read(1024), f"{path} exists, and fobor did not write it. Choose another name.")
+
+
+def open_movable(path: Path) -> IO[bytes]:
+    """For reading and appending, with no buffer. It can be renamed or removed while it is open, on Windows too."""
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        share_all, open_or_create = 7, 4  # Python's own `open` leaves out FILE_SHARE_DELETE
+        access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
+        handle = _winapi.CreateFile(str(path), access, share_all, 0, open_or_create, 0, 0)
+        return open(msvcrt.open_osfhandle(handle, os.O_APPEND | os.O_NOINHERIT), "a+b", buffering=0)
+    return path.open("a+b", buffering=0)
 
 
 @contextmanager
