@@ -106,7 +106,11 @@ def model(tiny_clip, task, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bundle(model):
+def bundle(request):
+    """An install with no PyTorch can be given one that another has exported, as scripts/platforms.sh does."""
+    if exported := os.environ.get("FOBOR_TEST_BUNDLE"):
+        return ROOT / exported
+    model = request.getfixturevalue("model")
     return fobor.export_bundle(model, model.with_name("bundle"), precision="fp32", target="cpu").folder
 
 
