@@ -16,6 +16,7 @@ from fobor.bundle.bundle import BUNDLES, Bundle
 from fobor.bundle.revisions import revise
 from fobor.runtime.engines import usable_engines
 from tests.helpers import run_python
+from tests.platforms import needs_links
 from tests.stored import BUNDLE, PHOTOS, frames, with_threshold
 
 TAUGHT = BUNDLE.parents[1] / "format-2" / "bundle"
@@ -40,6 +41,7 @@ def test_a_loaded_bundle_outlives_its_files(folder, engine):
         assert (detector.refresh(), detector.predict(PHOTOS)[0].revision) == (True, Bundle.open(BUNDLE).revision)
 
 
+@needs_links
 def test_a_link_that_is_pointed_at_a_new_release_is_followed(folder):
     (current := folder.with_name("current")).symlink_to(BUNDLE)
     with Detector.load(current, device="cpu", engine="onnxruntime") as detector:

@@ -12,6 +12,7 @@ from fobor.bundle import storage
 from fobor.bundle.storage import Store
 from fobor.system import locking
 from tests.helpers import run_python
+from tests.platforms import needs_limits, needs_links, needs_signals
 
 STORE = Store("bundle", dict[str, int])
 WRITER = """
@@ -45,10 +46,11 @@ def test_changes_take_turns_and_leave_no_file_behind(tmp_path):
     assert (STORE.read(folder)[0], os.listdir(tmp_path)) == ({"number": 15}, ["bundle"])
 
 
-@pytest.mark.parametrize("name", ["bundle", "link"])
+@pytest.mark.parametrize("name", ["bundle", pytest.param("link", marks=needs_links)])
 def test_a_writer_waits_for_the_lock_under_any_name(tmp_path, name):
     folder = write(tmp_path / "bundle", 1)
-    (tmp_path / "link").symlink_to(folder)
+    if name == "link":
+        (tmp_path / name).symlink_to(folder)
     writer = threading.Thread(target=write, args=(folder, 2))
     with STORE.locked(tmp_path / name):
         writer.start()
@@ -135,9 +137,10 @@ def test_a_swap_waits_for_a_file_that_a_reader_has_open_on_windows(tmp_path, mon
     assert (seen, (folder / "weights").read_text()) == ([{"number": 2}] * 2, "2")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_request_to_stop_ends_the_program_and_leaves_nothing(tmp_path, number):
-    folder = write(tmp_path / "bundle", 1)
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+@needs_signals
+def test_a_request_to_stop_ends_the_program_and_leaves_nothing(tmp_path, name):
+    folder, number = write(tmp_path / "bundle", 1), signal.Signals[name]
     code = f"""{WRITER}
 import signal
 signal.signal({number}, signal.SIG_DFL)
@@ -149,6 +152,7 @@ with store.staging(folder):
 
 
 @pytest.mark.parametrize("line", ["(staged / 'a').write_bytes(big)", "save_file({'a': big}, staged / 'a')"])
+@needs_limits
 def test_a_full_disk_is_named_and_the_old_folder_stays(tmp_path, line):
     folder = write(tmp_path / "bundle", 1)
     code = f"""{WRITER}
@@ -170,6 +174,7 @@ def placed(request, tmp_path, monkeypatch):
     return folder
 
 
+@needs_links
 def test_a_persons_files_are_left_alone_or_refused(placed):
     (placed / "notes").mkdir()
     (placed / "linked").symlink_to("notes")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from fobor.bundle.bundle import BUNDLES
 from fobor.inputs.photos.pool import DecodePool
 from tests.helpers import run_python
 from tests.inputs.photos.files import saved
+from tests.platforms import WINDOWS, needs_fork
 from tests.stored import BUNDLE, PHOTOS, frames, with_threshold
 
 FRAMES = frames(30)
@@ -106,6 +108,7 @@ bundle, photo, extra = sys.argv[1:]
 
 
 @pytest.mark.parametrize("engine", ["auto", "onnxruntime", "openvino"])
+@needs_fork
 def test_forked_workers_answer_and_exit(detector, engine):
     if engine != "auto" and not find_spec(engine):
         pytest.skip(f"{engine} is not installed")
@@ -127,6 +130,7 @@ print(detector.predict(photo)[0].label)
     assert (ran.returncode, ran.stdout) == (0, f"{detector.predict(PHOTOS[0])[0].label}\n" * 2), ran.stderr
 
 
+@needs_fork
 def test_an_engine_that_can_not_survive_a_fork_says_so():
     pytest.importorskip("torch")
     code = f"""{START}
@@ -144,11 +148,14 @@ def test_a_windowed_program_with_no_standard_streams(tmp_path):
 import logging
 logging.getLogger("fobor").setLevel(logging.INFO)
 sys.stdin = sys.stdout = sys.stderr = None
-for number in range(3):
+for number in range(0 if {WINDOWS} else 3):
     os.close(number)
 assert serve_batch(bundle, photo, extra, device="cpu").verdicts["known"] == 1
 """
-    assert run_python(code, BUNDLE, PHOTOS[0], tmp_path / "rows.csv").returncode == 0
+    # Windows ends a program that uses a closed descriptor. There, pythonw starts with no streams.
+    python = Path(sys.executable).with_stem("pythonw") if WINDOWS else sys.executable
+    flags = subprocess.DETACHED_PROCESS if WINDOWS else 0
+    subprocess.run([python, "-c", code, BUNDLE, PHOTOS[0], tmp_path / "rows.csv"], check=True, creationflags=flags)
 
 
 @pytest.mark.parametrize("program", [{"frozen": True}, {"executable": "/usr/bin/uwsgi"}, {"executable": None}])

@@ -19,6 +19,7 @@ from fobor.serving.result_file import read_rows
 from fobor.serving.scoring import run_id
 from fobor.serving.stamps import stamp_of
 from tests.helpers import read_csv
+from tests.platforms import needs_links, replaces_an_open_file
 from tests.stored import BUNDLE, frames, with_threshold
 
 FRAMES = frames(9)
@@ -56,6 +57,10 @@ def names(path=ROWS):
     return [os.path.basename(row["path"]) for row in read_rows(Path(path))]
 
 
+def verdicts_of(path):
+    return [row["verdict"] for row in read_rows(ROWS) if Path(row["path"]) == Path(path)]
+
+
 def filed():
     return sorted(path.relative_to("sorted").as_posix() for path in Path("sorted").rglob("*.png"))
 
@@ -81,10 +86,11 @@ def test_added_columns_and_rows_survive_as_they_were_saved(serve, first, dialect
     save([*rows[::-1], {}, {"path": "checked by Ann"}], list(rows[0])[:: -1 if first else 1], **dialect)
     ROWS.write_bytes(saved := ROWS.read_bytes().rstrip())
     ROWS.chmod(0o600)
+    mode = ROWS.stat().st_mode
     add(3)
     assert serve(resume=True).resumed == 3
     assert ROWS.read_bytes().startswith(saved)
-    assert (names(), ROWS.stat().st_mode & 0o777) == (["2.png", "1.png", "0.png", "3.png"], 0o600)
+    assert (names(), ROWS.stat().st_mode) == (["2.png", "1.png", "0.png", "3.png"], mode)
     assert (";90,0;" in ROWS.read_text()) == ("delimiter" in dialect)
     assert serve(resume=True).resumed == 4
 
@@ -100,6 +106,8 @@ def test_other_line_ends_spaces_and_minus_signs(serve, old, new):
     assert [row["score"] for row in read_rows(ROWS)][:3] == scores
 
 
+@needs_links
+@replaces_an_open_file
 def test_a_file_that_is_saved_while_its_rows_are_filed_is_read_again(serve, monkeypatch):
     serve()
     rows = [{"note": "mine", **row} for row in read_csv(ROWS)]
@@ -134,7 +142,10 @@ def test_another_photo_of_the_same_size_is_scored(serve):
         FRAMES[number].save("in/same.bmp")
         os.utime("in/same.bmp", (number, number))
         serve(resume=True)
-    assert [row["verdict"] for row in read_rows(ROWS) if row["path"] == "in/same.bmp"] == ["known", "unknown"]
+    assert verdicts_of("in/same.bmp") == [
+        "known",
+        "unknown",
+    ]
 
 
 def test_rows_of_another_threshold_are_not_resumed(serve):
@@ -153,7 +164,11 @@ def test_a_photo_that_is_put_back_gets_the_last_word(serve):
     serve(resume=True)
     shutil.copy2("kept.png", "in/0.png")
     serve(resume=True)
-    assert [row["verdict"] for row in read_rows(ROWS) if row["path"] == "in/0.png"] == ["known", "unknown", "known"]
+    assert verdicts_of("in/0.png") == [
+        "known",
+        "unknown",
+        "known",
+    ]
 
 
 def test_parquet_gets_each_row_once_though_photos_are_twins_or_its_journal_is_left(serve, monkeypatch):
@@ -173,7 +188,7 @@ def test_a_title_an_unheaded_note_and_a_last_remark_survive(serve):
     ROWS.write_text(saved := "Line 2, Monday\n" + ROWS.read_text().rstrip() + ",odd one\nall checked")
     FRAMES[3].save("in/2.png")
     serve(resume=True)
-    assert ROWS.read_text().startswith(saved + "\nin/2.png,known")
+    assert ROWS.read_text().startswith(saved + f"\nin{os.sep}2.png,known")
 
 
 @pytest.mark.parametrize("edit", [{"note": "scratched"}, {"verdict": "unknown"}, {"label": "class 1"}])
@@ -262,6 +277,7 @@ def test_resuming_from_another_folder_gives_one_row_a_photo(serve, tmp_path, fir
     assert names(tmp_path / ROWS) == ["0.png", "1.png", "2.png", "3.png"]
 
 
+@needs_links
 def test_resuming_through_a_link_or_after_a_move(serve):
     serve()
     os.symlink("in", "linked")
@@ -308,7 +324,7 @@ def watched(serve, monkeypatch):
     return watch
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_place", [pytest.param(False, marks=replaces_an_open_file), True])
 def test_an_editor_that_saves_an_old_view_loses_no_row_and_no_note(watched, in_place):
     with watched():
         view = [{"note": "mine", **row} for row in read_csv(ROWS)]
@@ -339,7 +355,7 @@ def test_a_reused_name_keeps_every_verdict(watched, serve):
     with watched(5, resume=True):
         pass
     serve(resume=True)
-    said = [(row["verdict"], row["label"]) for row in read_rows(ROWS) if row["path"] == "in/0.png"]
+    said = [(row["verdict"], row["label"]) for row in read_rows(ROWS) if Path(row["path"]) == Path("in/0.png")]
     assert ([verdict for verdict, _ in said], said[2][1], len(names())) == (["known", "unknown", "known"], "class 1", 5)
 
 
@@ -367,7 +383,7 @@ def test_a_photo_replaced_before_it_is_filed_waits_for_its_own_verdict(serve, mo
     assert filed() == ["known/class 1/1.png", "unknown/0.png", "unknown/2.png"]
 
 
-@pytest.mark.parametrize("mode", ["copy", "link", "hardlink", "older mark"])
+@pytest.mark.parametrize("mode", ["copy", pytest.param("link", marks=needs_links), "hardlink", "older mark"])
 def test_a_second_sort_leaves_each_photo_under_its_new_verdict_only(serve, detector, mode, monkeypatch):
     options = {"sort_into": "sorted", "sort_mode": mode if mode in sorting.MODES else "copy", "overwrite": True}
     serve(**options)

@@ -25,6 +25,7 @@ from fobor.serving.scoring import Batch, Outcome
 from fobor.serving.stamps import stamp_of
 from tests.helpers import FOBOR, read_csv
 from tests.inputs.video.clips import SCENES, write_clip
+from tests.platforms import needs_signals, replaces_an_open_file
 from tests.serving.test_edited import ROWS, save, wait_until
 from tests.stored import BUNDLE
 
@@ -79,17 +80,18 @@ def frames_filed():
 
 @pytest.mark.parametrize("rotation", ["move", "move and create", "copy and truncate", "copy and remove"])
 def test_a_rotated_file_is_not_filled_again(detector, rotation):
-    SCENES[0].save("in/0.png")
+    first, second = (os.path.join("in", name) for name in ("0.png", "1.png"))
+    SCENES[0].save(first)
     with running(detector, "in", watch=True):
-        wait_until(lambda: column("path") == ["in/0.png"])
+        wait_until(lambda: column("path") == [first])
         (os.rename if rotation.startswith("move") else shutil.copy)(ROWS, "old.csv")
         if rotation.endswith(("create", "truncate")):
             ROWS.write_text("")
         elif rotation.endswith("remove"):
             ROWS.unlink()
-        SCENES[1].save("in/1.png")
-        wait_until(lambda: "in/1.png" in column("path"))
-    assert (column("path", "old.csv"), column("path")) == (["in/0.png"], ["in/1.png"])
+        SCENES[1].save(second)
+        wait_until(lambda: second in column("path"))
+    assert (column("path", "old.csv"), column("path")) == ([first], [second])
 
 
 def test_a_run_that_ends_writes_a_removed_file_again():
@@ -100,6 +102,7 @@ def test_a_run_that_ends_writes_a_removed_file_again():
     assert column("path") == ["in/0.png", "in/1.png"]
 
 
+@replaces_an_open_file
 def test_a_slip_in_a_saved_file_does_not_stop_the_run_and_numbers_come_back_as_numbers():
     with (file := ResultFile(ROWS, columns(1), endless=True)).appending():
         file(batch([0]))
@@ -111,7 +114,7 @@ def test_a_slip_in_a_saved_file_does_not_stop_the_run_and_numbers_come_back_as_n
     assert [(row["verdict"], row["score"]) for row in read_csv(ROWS)] == [("good", "0.5"), *[("unknown", "-0.5")] * 2]
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_place", [pytest.param(False, marks=replaces_an_open_file), True])
 def test_a_view_that_is_older_than_the_rows_in_memory(monkeypatch, caplog, in_place):
     monkeypatch.setattr(result_file, "RECENT_ROWS", 5)
     with (file := ResultFile(ROWS, columns(1), endless=True)).appending():
@@ -221,6 +224,7 @@ def test_a_stream_whose_clock_restarts_resumes(detector, kept):
     assert (places, ROWS.read_bytes().startswith(before)) == ([(n, n / 25) for n in range(50)], True)
 
 
+@needs_signals
 def test_a_listed_camera_ends_with_a_summary_and_keeps_its_password():
     with loopback_camera(SCENES, 20) as camera:
         Path("cameras.txt").write_text(camera.address)

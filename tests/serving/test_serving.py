@@ -3,7 +3,7 @@
 import json
 import os
 import random
-import resource
+import re
 import shutil
 import signal
 import subprocess
@@ -19,6 +19,7 @@ import fobor
 from fobor import FoborError, serve_batch
 from fobor.serving.result_file import read_rows
 from tests.helpers import FOBOR, photo, read_csv, write_photos
+from tests.platforms import WINDOWS, needs_signals
 
 ODD_NAMES = [
     "a b,'c'\"d\".png",
@@ -28,8 +29,10 @@ ODD_NAMES = [
     "=cmd.png",
     "-1.png",
     "@x.png",
-    os.fsdecode(b"\xff.png"),
+    "\udcff.png",
 ]
+if WINDOWS:  # it allows none of these characters in a name
+    ODD_NAMES = [re.sub('["\n<>\udcff]', "_", name) for name in ODD_NAMES]
 
 
 @pytest.fixture(scope="module")
@@ -186,6 +189,7 @@ def test_twenty_kills_end_in_the_rows_of_one_clean_run(bundle, detector, many, t
 
 
 @pytest.mark.parametrize("trouble", ["ctrl-c", "full disk"])
+@needs_signals
 def test_an_interrupted_run_fails_plainly_and_resumes(bundle, detector, many, trouble, tmp_path):
     output = tmp_path / "rows.jsonl"
     with subprocess.Popen(
@@ -195,6 +199,7 @@ def test_an_interrupted_run_fails_plainly_and_resumes(bundle, detector, many, tr
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
     ) as run:
         if trouble == "full disk":
+            resource = pytest.importorskip("resource")
             resource.prlimit(run.pid, resource.RLIMIT_FSIZE, (50_000, 50_000))
         else:
             while run.poll() is None and not (output.exists() and output.stat().st_size):

@@ -7,6 +7,7 @@ import pytest
 
 from fobor import FoborError
 from fobor.inputs.datasets.dataset import read_classes
+from tests.platforms import native
 
 LABELS = ("hex bolt", "no", "no")
 RIGHT = {f"{number}.jpg": label for number, label in enumerate(LABELS)}
@@ -156,5 +157,5 @@ def test_boxes_and_camera_notes_do_not_overrule_class_folders(lay_out):
     ],
 )
 def test_exports_that_can_not_be_trusted(lay_out, texts, message):
-    with pytest.raises(FoborError, match=message):
+    with pytest.raises(FoborError, match=native(message)):
         read_classes(lay_out("scans", **texts), None, None, 0)

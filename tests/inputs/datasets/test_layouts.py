@@ -7,6 +7,7 @@ import pytest
 
 from fobor import FoborError
 from fobor.inputs.datasets.dataset import photos_by_class, read_classes, read_unlabelled
+from tests.platforms import native
 
 
 def counts(dataset):
@@ -68,14 +69,14 @@ def test_folders(lay_out, patterns, expected):
     ],
 )
 def test_folders_that_are_unclear(lay_out, patterns, message):
-    with pytest.raises(FoborError, match=message):
+    with pytest.raises(FoborError, match=native(message)):
         read_classes(lay_out(patterns), None, None, 0)
 
 
 def test_the_classes_are_listed(lay_out, caplog):
     caplog.set_level(logging.INFO, "fobor")
     read_classes(lay_out("parts/{a,b}"), None, 2, 0)
-    assert "Classes in data/parts, with their photos: a (2), b (2)." in caplog.messages
+    assert f"Classes in data{os.sep}parts, with their photos: a (2), b (2)." in caplog.messages
 
 
 def test_a_classifiers_photos_leave_out_the_test_split_and_unknowns(lay_out):
@@ -147,7 +148,7 @@ def test_tables_among_folders(lay_out, patterns, texts, expected):
     ],
 )
 def test_tables_that_are_unclear(lay_out, patterns, text, message):
-    with pytest.raises(FoborError, match=message):
+    with pytest.raises(FoborError, match=native(message)):
         read_classes(lay_out(patterns, **{"t.csv": text}), None, None, 0)
 
 
@@ -156,7 +157,7 @@ def test_tables_that_are_unclear(lay_out, patterns, text, message):
 def test_a_bad_line_of_json_is_named(lay_out, folder, line):
     data = lay_out(folder, **{"m.jsonl": f'{{"file": "0.jpg", "label": "a"}}\n\n{line}\n'})
     for source in (data, f"{data}/m.jsonl"):
-        with pytest.raises(FoborError, match=r"line 3 of data/m\.jsonl is not"):
+        with pytest.raises(FoborError, match=native(r"line 3 of data/m\.jsonl is not")):
             read_classes(source, None, None, 0)
 
 

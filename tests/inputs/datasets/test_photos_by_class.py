@@ -7,6 +7,7 @@ import pytest
 
 from fobor import FoborError
 from fobor.inputs.datasets.dataset import photos_by_class, read_classes
+from tests.platforms import native
 
 CLASSES = ("crazing", "007", "=a/b")
 HEADINGS = ("path", "verdict", "label", "score", "frame")
@@ -57,7 +58,7 @@ def test_folders(lay_out, patterns, path, expected):
 )
 def test_folders_that_are_unclear(lay_out, patterns, path, message):
     lay_out(patterns)
-    with pytest.raises(FoborError, match=message):
+    with pytest.raises(FoborError, match=native(message)):
         counts(path)
 
 
@@ -102,7 +103,7 @@ def test_a_label_that_was_kept_from_a_spreadsheet_comes_back(lay_out):
 )
 def test_result_files_that_are_unclear(lay_out, row, path, message):
     lay_out("images", **{"r.csv": f"path,verdict,label\n{row}"})
-    with pytest.raises(FoborError, match=message):
+    with pytest.raises(FoborError, match=native(message)):
         counts(path)
 
 

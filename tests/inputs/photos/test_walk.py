@@ -1,11 +1,14 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from fobor.inputs.photos.walk import Walk, read_path_list
 from tests.helpers import photo, write_photos
+from tests.platforms import needs_links
 
 
+@needs_links
 def test_every_photo_once_in_a_repeatable_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("in/b/deep", "in/a", "outside", "in/__MACOSX", "beside"):
@@ -18,7 +21,7 @@ def test_every_photo_once_in_a_repeatable_order(tmp_path, monkeypatch):
         os.symlink(target, tmp_path / "in" / name)
     walk = Walk(["in/a/000.png", "in", "in/b", "in/UPPER.JPG"])
     expected = ["a/000.png", "IMG_0042", "UPPER.JPG", "knot.jpg", "scan 2024.05.01", "b/deep/000.png", "linked/000.png"]
-    assert list(walk) == [f"in/{name}" for name in expected]
+    assert [*map(Path, walk)] == [Path("in", name) for name in expected]
     assert walk.skipped.total() == 7
 
 
@@ -28,9 +31,10 @@ def test_every_photo_once_in_a_repeatable_order(tmp_path, monkeypatch):
 def test_path_lists_as_people_save_them(text, tmp_path):
     (expected,) = write_photos(tmp_path / "my pics", 0, [0])
     (tmp_path / "list.txt").write_bytes(text.encode())
-    assert read_path_list(tmp_path / "list.txt") == [str(expected)]
+    assert [*map(Path, read_path_list(tmp_path / "list.txt"))] == [expected]
 
 
+@needs_links
 def test_a_link_to_a_photo_is_not_a_second_photo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("in", "in/later", "outside"):

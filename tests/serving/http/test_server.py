@@ -23,6 +23,7 @@ from PIL import Image
 import fobor
 from fobor import FoborError
 from fobor.bundle.bundle import Bundle
+from tests.platforms import needs_signals
 from tests.stored import BUNDLE, PHOTOS, serving, with_threshold
 
 pytest.importorskip("uvicorn")
@@ -288,6 +289,7 @@ def test_other_addresses_need_a_token_and_a_port_in_use_is_named(port, monkeypat
         assert [ask(guarded, path)[0] for path in ("/metrics", "/health")] == [401, 200]
 
 
+@needs_signals
 def test_it_takes_up_a_changed_bundle_and_drains_without_failing_a_request(tmp_path):
     bundle = shutil.copytree(BUNDLE, tmp_path / "bundle")
     with serving(bundle) as (process, port), ThreadPoolExecutor(4) as clients:
