@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from fobor.system.files import open_movable
+
 WINDOWS = os.name == "nt"
 
 
@@ -18,11 +20,18 @@ def _can_link():
         return Path(folder, "link").is_symlink()  # Wine reports success and makes nothing
 
 
+def _can_remove_while_open():
+    with tempfile.TemporaryDirectory() as folder, open_movable(path := Path(folder, "file")):
+        path.unlink()
+        return not os.listdir(folder)  # Wine and older Windows wait
+
+
 needs_links = pytest.mark.skipif(not _can_link(), reason="symbolic links can't be made here")
 needs_fork = pytest.mark.skipif(WINDOWS, reason="Windows can't fork")
 needs_signals = pytest.mark.skipif(WINDOWS, reason="Windows has no POSIX signals")
 needs_limits = pytest.mark.skipif(WINDOWS, reason="Windows has no limit on a process's file sizes")
 replaces_an_open_file = pytest.mark.skipif(WINDOWS, reason="Windows refuses to replace a file that is open")
+removes_an_open_file = pytest.mark.skipif(not _can_remove_while_open(), reason="here a file stays until it is closed")
 
 
 def native(pattern):

@@ -25,7 +25,7 @@ from fobor.serving.scoring import Batch, Outcome
 from fobor.serving.stamps import stamp_of
 from tests.helpers import FOBOR, read_csv
 from tests.inputs.video.clips import SCENES, write_clip
-from tests.platforms import needs_signals, replaces_an_open_file
+from tests.platforms import needs_signals, removes_an_open_file, replaces_an_open_file
 from tests.serving.test_edited import ROWS, save, wait_until
 from tests.stored import BUNDLE
 
@@ -78,7 +78,10 @@ def frames_filed():
     return sorted((int(path.name.split("-")[1]), path.parent.relative_to("sorted").as_posix()) for path in paths)
 
 
-@pytest.mark.parametrize("rotation", ["move", "move and create", "copy and truncate", "copy and remove"])
+@pytest.mark.parametrize(
+    "rotation",
+    ["move", "move and create", "copy and truncate", pytest.param("copy and remove", marks=removes_an_open_file)],
+)
 def test_a_rotated_file_is_not_filled_again(detector, rotation):
     first, second = (os.path.join("in", name) for name in ("0.png", "1.png"))
     SCENES[0].save(first)
@@ -94,6 +97,7 @@ def test_a_rotated_file_is_not_filled_again(detector, rotation):
     assert (column("path", "old.csv"), column("path")) == ([first], [second])
 
 
+@removes_an_open_file
 def test_a_run_that_ends_writes_a_removed_file_again():
     with (file := ResultFile(ROWS, columns(1))).appending():
         file(batch([0]))

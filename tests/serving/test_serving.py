@@ -87,7 +87,7 @@ def test_names_stay_text_in_a_spreadsheet(detector, odd, tmp_path, monkeypatch):
     monkeypatch.setattr(detector.rule, "classes", ("=SUM(A1)",) * 3)
     serve_batch(detector, ["=cmd.png", "-1.png", "@x.png"], tmp_path / "rows.csv")
     assert [(row["path"], row["label"]) for row in read_csv(tmp_path / "rows.csv")] == [
-        (f"./{name}", "'=SUM(A1)") for name in ("=cmd.png", "-1.png", "@x.png")
+        (os.path.join(".", name), "'=SUM(A1)") for name in ("=cmd.png", "-1.png", "@x.png")
     ]
     assert next(read_rows(tmp_path / "rows.csv"))["label"] == "=SUM(A1)"
     assert serve_batch(detector, ["=cmd.png"], tmp_path / "rows.csv", resume=True).verdicts.total() == 3

@@ -6,6 +6,7 @@ import pytest
 from fobor import FoborError, serve_batch
 from fobor.inputs.datasets.naming import folder_name
 from tests.helpers import photo, write_photos
+from tests.platforms import needs_links
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def contents(folder):
     )
 
 
-@pytest.mark.parametrize("mode", ["copy", "link", "hardlink"])
+@pytest.mark.parametrize("mode", ["copy", pytest.param("link", marks=needs_links), "hardlink"])
 def test_each_photo_is_filed_once_and_no_original_changes(detector, dump, mode, tmp_path, monkeypatch):
     monkeypatch.setattr(detector.rule, "classes", ("unknown", "b", "c"))
     before = contents(dump)

@@ -4,8 +4,10 @@ import time
 
 from fobor.serving.result_file import read_rows
 from tests.helpers import FOBOR, photo, write_photos
+from tests.platforms import needs_signals
 
 
+@needs_signals
 def test_a_drop_folder(bundle, tmp_path):
     folder, output = tmp_path / "drop", tmp_path / "rows.csv"
     (first,) = write_photos(folder, 0, [0])
