@@ -81,7 +81,7 @@ def fit(
     scores = Scores.blank(len(support), len(classes)).including(rows, held_out)
     if len(unlearned := np.flatnonzero(support.photos(Role.VALIDATION, Role.SITE, *SYNTHETIC_ROLES))):
         scores = scores.including(unlearned, scores_of(head, support[unlearned]))
-    scores = replace(scores, weights=scores.weights * say)
+    scores = validation.as_served(replace(scores, weights=scores.weights * say))
 
     known = (support.roles == Role.TRAINING) & (scores.weights > 0) & (keep_outliers | ~outliers)
     source = "cross-fitted" if validation.can_hold_out or not head.learns else "views"

@@ -13,6 +13,7 @@ from fobor.calib.support import SYNTHETIC_ROLES, Role, Support
 from fobor.calib.threshold import FEWEST_OBSERVATIONS
 from fobor.errors import check
 from fobor.head.forward import Head
+from fobor.inputs.datasets.crops import item_of
 from fobor.system.progress import log
 from fobor.teaching.summary import describe, mix_ups, some
 
@@ -71,9 +72,10 @@ class Refit:
         """What the detector passes, and which of its classes it mixes up."""
         fit = self.fit
         labelled = fit.support.photos(Role.TRAINING) & (fit.support.labels >= 0) & (fit.scores.weights > 0)
-        return describe(fit.calibration) + mix_ups(
-            fit.support.labels[labelled], fit.scores.labels[labelled], self.classes
-        )
+        lines = describe(fit.calibration)
+        if items := {*map(item_of, fit.support.names[fit.known])} - {""}:
+            lines.append(f"They include the views of {len(items)} items, and the rates are those of whole items.")
+        return lines + mix_ups(fit.support.labels[labelled], fit.scores.labels[labelled], self.classes)
 
 
 def refit(support: Support, head: Head, classes: tuple[str, ...], goal: Goal, **options: Any) -> Refit:

@@ -102,7 +102,8 @@ def folds_by_origin(bundle):
 
 def test_boxes_are_trained_on_and_eval_takes_those_of_other_classes_for_unknowns(tiny_clip, tmp_path):
     bundle = fitted(write_voc(tmp_path / "train", CLASSES[:2], range(8)), tiny_clip, tmp_path)
-    assert (bundle.manifest.classes, len(folds_by_origin(bundle))) == (CLASSES[:2], 8)
+    assert (bundle.manifest.classes, bundle.manifest.calibration.photos) == (CLASSES[:2], 8)
+    assert [len(folds) for folds in folds_by_origin(bundle)] == [1] * 8
     write_voc(tmp_path / "cards" / "test", CLASSES, range(20, 24))
     evaluation = fobor.evaluate(bundle.folder, (tmp_path / "train").move_into(tmp_path / "cards").parent)
     assert (sorted(evaluation.truth), [*map(len, evaluation.unknown.values())]) == (sorted(CLASSES[:2] * 4), [4])
@@ -115,7 +116,8 @@ def test_a_bundle_is_trained_and_taught_from_clips_and_names_the_items_on_the_li
     with pytest.raises(FoborError, match="pass --items"):
         fobor.train(tmp_path / "train", tmp_path / "model", backbone=tiny_clip)
     bundle = fitted(tmp_path / "train", tiny_clip, tmp_path, items=True)
-    assert bundle.manifest.calibration.photos == 12
+    calibration = bundle.manifest.calibration
+    assert calibration.photos == len(set(calibration.scores)) == 12 < len(calibration.scores)  # a score an item
     assert "pass --items" in cli("teach", bundle.folder, tmp_path / "more").stderr
     assert cli("teach", bundle.folder, tmp_path / "more", "--items").exit_code == 0
     taught = Bundle.open(bundle.folder)
