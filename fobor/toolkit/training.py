@@ -1,8 +1,6 @@
 """`fobor train`: class folders in, a model out."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from fobor.errors import check
 from fobor.inputs.datasets import dataset as datasets
+from fobor.inputs.datasets.crops import origin_of
 from fobor.inputs.datasets.words import read_words
 from fobor.inputs.photos.pool import DecodePool
 from fobor.inputs.text_files import read_lines
@@ -82,7 +81,8 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
                 sample = with_folds(sample, feed.fill(), settings.folds)
                 job = digest(feed.store.id, sample, words, options.method, settings, options.seed)
                 texts |= tuned_texts(tuner, feed, sample, job)
-                shots = list({shot.key: shot for shot in shots + sample}.values())
+                folds = {_origin(shot): shot.fold for shot in sample}
+                shots = [replace(shot, fold=folds.get(_origin(shot), -1)) for shot in shots]
         save_weights(texts, folder / TEXTS)
         manifest = ModelManifest(
             classes,
@@ -101,9 +101,16 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
 
 
 def tuning_sample(shots: list[Shot], most: int) -> list[Shot]:
-    """The first `most` shots of each class, or with 0, all. They come in the order of their keys, which is random."""
-    places: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
-    return [shot for shot in shots if not most or next(places[shot.label]) < most]
+    """The first `most` shots of each class that differ in origin, or with 0, all. Keys order them, so at random."""
+    by_class: defaultdict[int, dict[str, Shot]] = defaultdict(dict)
+    for shot in shots:
+        by_class[shot.label].setdefault(_origin(shot), shot)
+    chosen = {shot for members in by_class.values() for shot in [*members.values()][:most]}
+    return [shot for shot in shots if shot in chosen or not most]
+
+
+def _origin(shot: Shot) -> str:
+    return origin_of(shot.name) or shot.key
 
 
 def _feed(pretrained: Pretrained, photos: ShotFiles, sample: list[Shot], tuner: Tuner) -> FeatureFeed:
