@@ -16,6 +16,7 @@ from fobor.calib.support import Role
 from fobor.runtime.engines.base import Graph
 from fobor.teaching import encoding
 from tests.helpers import CLASSES, FOBOR, ROOT, photo, read_csv, write_photos
+from tests.platforms import needs_links
 
 NEW = [photo(40, number) for number in range(100, 110)]
 
@@ -106,7 +107,7 @@ def test_forgetting_and_renaming(own_bundle, task, tmp_path):
             fobor.teach(own_bundle, forget=names)
 
 
-@pytest.mark.parametrize("mode", ["copy", "link"])
+@pytest.mark.parametrize("mode", ["copy", pytest.param("link", marks=needs_links)])
 def test_a_sorted_folder_is_taken_as_a_person_left_it(own_bundle, gears, task, tmp_path, mode):
     (gears / "broken.png").write_text("not a photo")
     piles = tmp_path / "sorted"
