@@ -32,6 +32,9 @@ needs_signals = pytest.mark.skipif(WINDOWS, reason="Windows has no POSIX signals
 needs_limits = pytest.mark.skipif(WINDOWS, reason="Windows has no limit on a process's file sizes")
 replaces_an_open_file = pytest.mark.skipif(WINDOWS, reason="Windows refuses to replace a file that is open")
 removes_an_open_file = pytest.mark.skipif(not _can_remove_while_open(), reason="here a file stays until it is closed")
+needs_quiet_start = pytest.mark.skipif(
+    WINDOWS and "WINEPREFIX" in os.environ, reason="under Wine, ONNX Runtime prints that it finds no graphics adapter"
+)
 
 
 def native(pattern):

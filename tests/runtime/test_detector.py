@@ -5,6 +5,7 @@ import pytest
 
 from fobor import Detector, calibrate
 from tests.helpers import photo, run_python, write_classes
+from tests.platforms import needs_quiet_start
 
 
 def test_every_kind_of_source_gives_one_answer(detector, tmp_path):
@@ -46,6 +47,7 @@ def test_top_and_review(own_bundle, tmp_path):
     assert all(result.verdict in ("review", before.verdict) for result, before in zip(results, plain, strict=True))
 
 
+@needs_quiet_start
 def test_a_script_with_no_main_guard_runs_once_and_ends(bundle, tmp_path):
     photo(2, 5).save(tmp_path / "a.png")
     code = (
