@@ -20,6 +20,7 @@ from fobor.serving.formats import FORMATS, Format, Record
 from fobor.serving.rows import Row, frame_of, part_of
 from fobor.serving.scoring import Batch
 from fobor.serving.stamps import checksum, is_corrected, sealed, stamp_of
+from fobor.system.files import open_movable
 from fobor.system.locking import exclusive
 from fobor.system.progress import log
 
@@ -144,7 +145,7 @@ class ResultFile:
         if stamp_of(self.path) != self._read_at:
             deque(self._appended(), maxlen=0)
         with self._naming_faults():
-            self._file = self.path.open("a+b", buffering=0)
+            self._file = open_movable(self.path)
             self._size = self._file.tell()
             if unfinished := _encoded(self._format.unfinished):
                 (kept := _free_name(self.path.with_suffix(".txt"), "unfinished")).write_bytes(unfinished)
