@@ -52,6 +52,8 @@ def live_rows(detector: fobor.Detector, frames: list[bytes], output: Path) -> tu
         def do_GET(self) -> None:
             self.send_response(200)
             self.end_headers()
+            if started:  # the film is played only once
+                return
             started.append(time.monotonic())
             with suppress(ConnectionError):
                 for number, frame in enumerate(frames):
