@@ -10,6 +10,7 @@ from itertools import batched
 from pathlib import Path
 
 import numpy as np
+import onnx
 import open_clip
 import torch
 from PIL import Image
@@ -50,10 +51,18 @@ class Peers:
 
         return loop
 
-    def onnxruntime(self) -> Loop:
+    def onnxruntime(self, int8: bool = False) -> Loop:
+        """int8 is its dynamic quantisation of the matrix products, which needs no photos."""
         from fobor.runtime.engines.onnxruntime import import_onnxruntime
 
-        session = import_onnxruntime().InferenceSession(self._exported())
+        runtime, quantised = import_onnxruntime(), self.graph.with_name("stock-int8.onnx")
+        if int8 and not quantised.exists():
+            from onnxruntime.quantization import quantize_dynamic
+
+            model = onnx.load(self._exported())
+            del model.graph.value_info[:]  # the quantiser works out the shapes again
+            quantize_dynamic(model, quantised, op_types_to_quantize=["MatMul"])
+        session = runtime.InferenceSession(quantised if int8 else self._exported())
         return lambda paths: [session.run(None, {"x": batch.numpy()})[0].argmax(1) for batch in self.batches(paths)]
 
     def openvino(self, int8: bool) -> Loop:

@@ -1,5 +1,6 @@
-"""Time bundles from files to rows, beside the default encoder on stock runtimes. OpenVINO's int8 is the fastest peer.
+"""Time bundles from files to rows, beside the default encoder on stock runtimes.
 
+On a CPU with VNNI the fastest of those is OpenVINO's int8.
 Contenders take turns within one run. Rates are medians over the rounds, and so are their ratios. Run nothing else
 meanwhile. The first run converts the peer's encoder, which takes minutes, and keeps it in the cache.
 """
@@ -40,6 +41,7 @@ def kinds(photos: Path, bundles: tuple[Path, ...], count: int, rounds: int) -> N
     paths = sample(photos, count)
     stock, loops = Peers(cache.section("peers"), paths), {bundle.name: serving(bundle) for bundle in bundles}
     loops |= {PEER: stock.openvino(int8=True), "OpenVINO": stock.openvino(int8=False)}
+    loops["ONNX Runtime int8"] = stock.onnxruntime(int8=True)
     rates = turns({name: (loop, paths) for name, loop in loops.items()}, rounds)
     print(f"| | photos/s | over {PEER} |\n|---|---|---|")
     for name, own in rates.items():
