@@ -47,7 +47,7 @@ def run(checkout: Path, folder: Path, arguments: list[str]) -> tuple[float, floa
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
-def answers(checkout: Path, folder: Path) -> tuple[list[object], float]:
+def answers(checkout: Path, folder: Path) -> tuple[list[dict[str, object]], float]:
     """What the server says of each photo, asked one at a time, and the median milliseconds that it takes."""
     command = [sys.executable, "-m", "fobor", "serve", str(TINY / "bundle"), "--device", "cpu", "--port", "0"]
     variables, said, times = os.environ | {"PYTHONPATH": str(checkout)}, [], []
@@ -93,7 +93,8 @@ def main(other: Path, count: int, turns: int) -> None:
             click.echo(f"{job}: {unlike} of {len(pairs)} rows differ; {said}")
         served = [{name: answers(path, folder) for name, path in checkouts.items()} for _ in range(turns)]
         pairs = list(zip(served[0]["other"][0], served[0]["this"][0], strict=True))
-        differing += (unlike := sum(theirs != ours for theirs, ours in pairs))
+        # An answer may have gained fields, such as the revision.
+        differing += (unlike := sum(theirs != {name: ours[name] for name in theirs} for theirs, ours in pairs))
         said = "; ".join(f"{name} {min(turn[name][1] for turn in served):.2f} ms a request" for name in checkouts)
         click.echo(f"HTTP: {unlike} of {len(pairs)} rows differ; {said}")
     if differing:
