@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fobor.errors import FoborError, check, require
+from fobor.errors import FoborError, require
+from fobor.serving.http.listening import check_port
 from fobor.serving.scoring import Batch, Sink
 from fobor.system.progress import log
 
@@ -25,7 +26,7 @@ def metrics_sink(port: int) -> Iterator[Sink]:
     require("server", "prometheus_client")
     import prometheus_client as prometheus
 
-    check(0 <= port <= 65535, f"the port is {port}. Use 1 to 65535, or 0 for any free one.")
+    check_port(port)
     count = item_counter(registry := prometheus.CollectorRegistry())
     prometheus.ProcessCollector(registry=registry)
     try:

@@ -37,9 +37,13 @@ def token_for(host: str, token: str | None, use: str) -> str:
     return token
 
 
+def check_port(port: int) -> None:
+    check(0 <= port <= 65535, f"the port is {port}. Use 1 to 65535, or 0 for any free one.")
+
+
 def bound(host: str, port: int) -> socket.socket:
     """A socket that does not listen yet. Bind it before the bundle loads, so that a port in use is found at once."""
-    check(0 <= port <= 65535, f"the port is {port}. Use 1 to 65535, or 0 for any free one.")
+    check_port(port)
     # asyncio turns Nagle's 40 ms delay off only for a socket that names its protocol.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
