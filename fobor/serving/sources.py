@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -18,7 +18,7 @@ from fobor.inputs.video.files import read_items, read_video
 from fobor.inputs.video.frames import Frame, Gap, Item
 from fobor.inputs.video.sources import SUFFIXES, import_av, is_live, is_video_name
 from fobor.serving import watching
-from fobor.serving.captures import Capture, Source
+from fobor.serving.captures import Capture, Region, Source
 from fobor.serving.ledger import Ledger
 from fobor.serving.regions import as_regions, region_at
 from fobor.serving.rows import ITEM_COLUMNS
@@ -89,12 +89,12 @@ class Inputs:
 
     def _captures(self, offers: Iterable[tuple[str, float]], side: float, ledger: Ledger) -> Iterator[Capture]:
         """Each offer is a path, and the seconds for which its file has stood still."""
+        # A photo has a row for each region, or one for the whole of it, which None stands for.
+        parts: Sequence[Region | None] = self.regions if self.regions and not self.items else [None]
         for path, still in self._until_stopped(offers):
             if self.has_frames and _is_video(path):
                 yield from self._until_stopped(watching.settled_frames(self._of_video(path, side, ledger), still))
-            elif due := [
-                region for region in (not self.items and self.regions) or [None] if not ledger.is_done(path, region)
-            ]:
+            elif due := [part for part in parts if not ledger.is_done(path, part)]:
                 is_early, regions = still < watching.PATIENCE_SECONDS, [*filter(None, due)]
                 yield Capture(path, stamp_of(path), is_early=is_early, regions=regions)
 
