@@ -26,7 +26,7 @@ from fobor.serving.stamps import stamp_of
 from tests.helpers import FOBOR, read_csv
 from tests.inputs.video.clips import SCENES, write_clip
 from tests.platforms import needs_signals, removes_an_open_file, replaces_an_open_file
-from tests.serving.test_edited import ROWS, save, wait_until
+from tests.serving.user_files.helpers import ROWS, save, wait_until
 from tests.stored import BUNDLE
 
 
