@@ -1,6 +1,6 @@
 """The head, and the way from an encoder's features to the served outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,30 +11,34 @@ from fobor.head.ops import NUMPY, Array, Ops
 from fobor.head.scores import SCORES, spaces_of
 from fobor.head.spaces import place, space_input
 from fobor.head.spec import Arrays, HeadSpec, Term, TermInputs
-from fobor.head.tensors import Fusion, ModelTensors, Space
-from fobor.head.terms import TERMS, local
+from fobor.head.tensors import EarlyExit, Fusion, ModelTensors, Space
+from fobor.head.terms import SCOUT, TERMS, local
+
+# The output that is 1 for a photo that the scout passes alone, and 0 for any other.
+LEAVES = "leaves"
 
 
 @dataclass(frozen=True)
 class Head:
-    """Calling a head scores numpy features. One that `learns` gets its `spaces` and `fusion` from the fit."""
+    """Calling a head scores numpy features. One that `learns` gets its last three parts from the fit."""
 
     spec: HeadSpec
     model: ModelTensors = field(default_factory=ModelTensors)
     spaces: Mapping[str, Space] = field(default_factory=dict)
     fusion: Fusion = field(default_factory=Fusion)
+    exit: EarlyExit = field(default_factory=EarlyExit)
 
     @classmethod
     def of(cls, spec: HeadSpec, stored: Mapping[str, Array]) -> Head:
         """From its tensors by the names that a bundle stores them under."""
         spaces = {space: Space.read(stored, f"{space}_") for space in spaces_of(spec.terms)}
-        return cls(spec, ModelTensors.read(stored), spaces, Fusion.read(stored))
+        return cls(spec, ModelTensors.read(stored), spaces, Fusion.read(stored), EarlyExit.read(stored, "exit_"))
 
     @property
     def tensors(self) -> Arrays:
         """The reverse of `of`."""
         fitted = {name: x for space, part in self.spaces.items() for name, x in part.stored(f"{space}_").items()}
-        return self.model.stored() | fitted | self.fusion.stored()
+        return self.model.stored() | fitted | self.fusion.stored() | self.exit.stored("exit_")
 
     def __call__(self, features: Mapping[str, np.ndarray]) -> Arrays:
         return forward(NUMPY, self, features)
@@ -43,6 +47,14 @@ class Head:
     def learns(self) -> bool:
         """Whether its score is fitted on photos, as the default is, and not fixed, as the papers' scores are."""
         return choose(SCORES, self.spec.score, "score").weighted
+
+    @property
+    def scout_terms(self) -> tuple[str, ...]:
+        return tuple(name for name in self.spec.terms if name.startswith(SCOUT))
+
+    @property
+    def exits_early(self) -> bool:
+        return self.exit.least_score is not None
 
     @property
     def text_rows(self) -> np.ndarray:
@@ -72,14 +84,11 @@ class ScoreOutput(NamedTuple):
 def forward(ops: Ops, head: Head, features: Mapping[str, Array]) -> dict[str, Array]:
     """`score` [B] and `probabilities` [B, C], then for explaining `terms` [B, T] and the maps [B, P]."""
     spec = head.spec
-    placed = {
-        space: place(ops, space_input(ops, features, space), fitted, space, spec.classes)
-        for space, fitted in head.spaces.items()
-    }
+    placed = _placed(ops, head, features, head.spaces)
     inputs = term_inputs(ops, head, features)._replace(placed=placed)
     measured = {name: TERMS[name].measure(inputs) for name in spec.terms}
     if head.learns:
-        output = fuse(ops, class_terms(ops, measured, head.model), head.fusion)
+        output = decide(ops, class_terms(ops, measured, head.model), head)
     else:
         output = ScoreOutput(ops.stack(list(measured.values())), inputs.logits * spec.logit_scale)
     outputs = output.served(ops)
@@ -90,6 +99,27 @@ def forward(ops: Ops, head: Head, features: Mapping[str, Array]) -> dict[str, Ar
         usual = head.fusion.centres[spec.terms.index("local")][None]
         outputs["unfamiliar"] = ops.pick(placed[local.SPACE], ops.argmax(output.class_logits)) * ops.exp(usual)
     return outputs
+
+
+def forward_early(ops: Ops, head: Head, features: Mapping[str, Array]) -> dict[str, Array]:
+    """From the scout's features alone: `LEAVES` [B], and what `forward` gives a photo that leaves, with a blank map."""
+    placed = _placed(ops, head, features, spaces_of(head.scout_terms))
+    inputs = TermInputs(ops, head.spec, head.model, head.spaces, placed)
+    measured = {name: TERMS[name].measure(inputs) for name in head.scout_terms}
+    # The other terms have no weight here, so any value does for them.
+    terms = ops.stack([measured.get(name, measured[head.scout_terms[0]]) for name in head.spec.terms])
+    output = fuse(ops, terms, head.exit)
+    outputs = output.served(ops) | {LEAVES: leaves(ops, output, head.exit)}
+    if "patches" in features and head.model.text is not None:
+        outputs["patch_map"] = outputs[LEAVES][:, None] * np.zeros(features["patches"].shape[2], np.float32)
+    return outputs
+
+
+def _placed(ops: Ops, head: Head, features: Mapping[str, Array], spaces: Iterable[str]) -> dict[str, Array]:
+    return {
+        space: place(ops, space_input(ops, features, space), head.spaces[space], space, head.spec.classes)
+        for space in spaces
+    }
 
 
 def term_inputs(ops: Ops, head: Head, features: Mapping[str, Array]) -> TermInputs:
@@ -119,6 +149,23 @@ def class_terms(ops: Ops, measured: Mapping[str, Array], model: ModelTensors) ->
             for name, values in measured.items()
         ]
     )
+
+
+def decide(ops: Ops, terms: Array, head: Head) -> ScoreOutput:
+    """The scout's output for a photo that leaves early, and the whole fusion's for any other."""
+    whole = fuse(ops, terms, head.fusion)
+    if not head.exits_early:
+        return whole
+    early = fuse(ops, terms, head.exit)
+    left = leaves(ops, early, head.exit)[:, None]
+    return ScoreOutput(*(left * first + (1 - left) * second for first, second in zip(early, whole, strict=True)))
+
+
+def leaves(ops: Ops, early: ScoreOutput, bars: EarlyExit) -> Array:
+    """1 for each photo whose score and lead are both above their bars, and otherwise 0. [B]."""
+    lead = 2 * ops.max(early.class_logits) - ops.sum(ops.top(early.class_logits, 2))
+    clearance = ops.minimum(ops.sum(early.terms) - bars.least_score, lead - bars.least_lead)
+    return ops.maximum(ops.sign(clearance), 0)
 
 
 def fuse(ops: Ops, terms: Array, fusion: Fusion) -> ScoreOutput:

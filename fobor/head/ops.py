@@ -21,6 +21,9 @@ class Ops:
     def sqrt(self, x: Array) -> Array:
         return np.sqrt(x)
 
+    def sign(self, x: Array) -> Array:
+        return np.sign(x)
+
     def maximum(self, x: Array, y: Array) -> Array:
         return np.maximum(x, y)
 

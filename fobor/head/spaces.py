@@ -8,7 +8,7 @@ from fobor.head.terms import WHOLE_PHOTO_SPACES, local
 from fobor.head.whitening import whiten
 
 # Each space, with the encoder's output that it is made from.
-SPACES = {name: name for name in WHOLE_PHOTO_SPACES} | {"global": "pooled", local.SPACE: "tokens"}
+SPACES = {name: name.replace("global", "pooled") for name in WHOLE_PHOTO_SPACES} | {local.SPACE: "tokens"}
 
 
 def space_input(ops: Ops, features: Mapping[str, Array], space: str) -> Array:

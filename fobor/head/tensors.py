@@ -22,7 +22,7 @@ class _Tensors:
 
     @classmethod
     def _keys(cls, prefix: str) -> dict[str, str]:
-        return {field.name: cls.STORED_AS.get(field.name, prefix + field.name) for field in fields(cls)}
+        return {field.name: prefix + cls.STORED_AS.get(field.name, field.name) for field in fields(cls)}
 
 
 @dataclass(frozen=True)
@@ -72,3 +72,11 @@ class Fusion(_Tensors):
     weights: Array = None  # [T, C], or [T] in format 1
     ceilings: Array = None  # [T, 1]: the values that the terms are held to, if any term has a ceiling
     sharpness: Array = None
+
+
+@dataclass(frozen=True)
+class EarlyExit(Fusion):
+    """A fusion that weighs only the scout's terms, and what a photo must have by it to skip the large encoder."""
+
+    least_score: Array = None  # [1]. It is None where no photo leaves early.
+    least_lead: Array = None  # [1]: of the best class's logit over the second's

@@ -51,15 +51,15 @@ class Value:
 class Tracer(Ops):
     """Each operation adds a node. Arithmetic on the head's own tensors is plain numpy, and ends as a constant."""
 
-    def __init__(self, stored: Mapping[str, np.ndarray]) -> None:
-        self.stored = stored
+    def __init__(self, stored: Mapping[str, np.ndarray], prefix: str = "") -> None:
+        self.stored, self.prefix = stored, prefix
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, onnx.TensorProto] = {}
 
     def node(self, kind: str, example: np.ndarray, *inputs: Array, outputs: int = 1, **attributes: Any) -> Value:
         """The value is the node's last output."""
         sources = [self._name(value) for value in inputs]
-        name = f"head.{kind}_{len(self.nodes)}"
+        name = f"{self.prefix}head.{kind}_{len(self.nodes)}"
         names = [f"{name}.{number}" for number in range(outputs)]
         self.nodes.append(helper.make_node(kind, sources, names, name, **attributes))
         return Value(self, names[-1], example)
@@ -70,7 +70,8 @@ class Tracer(Ops):
     def _name(self, value: Array) -> str:
         if isinstance(value, Value):
             return value.name
-        name, array = f"head.constant_{len(self.constants)}", np.asarray(value, getattr(value, "dtype", np.float32))
+        name = f"{self.prefix}head.constant_{len(self.constants)}"
+        array = np.asarray(value, getattr(value, "dtype", np.float32))
         for key, tensor in self.stored.items():
             if value is tensor:
                 name = f"head.{key}"
@@ -94,6 +95,9 @@ class Tracer(Ops):
 
     def sqrt(self, x: Array) -> Array:
         return self.apply("Sqrt", np.sqrt, x)
+
+    def sign(self, x: Array) -> Array:
+        return self.apply("Sign", np.sign, x)
 
     def maximum(self, x: Array, y: Array) -> Array:
         return self.apply("Max", np.maximum, x, y)
@@ -149,11 +153,16 @@ def _example(value: Array) -> np.ndarray:
     return value.example if isinstance(value, Value) else value
 
 
-def trace(head: Head, example: Mapping[str, np.ndarray]) -> onnx.GraphProto:
-    """A graph from the features in `example` to all of the head's outputs. A stored tensor is named "head.NAME"."""
-    tracer = Tracer(head.tensors)
+def trace(
+    head: Head, example: Mapping[str, np.ndarray], work: Callable[..., dict[str, Array]] = forward, prefix: str = ""
+) -> onnx.GraphProto:
+    """A graph from the features in `example` to all of the outputs that `work` gives.
+
+    A stored tensor is named "head.NAME". The outputs and all other values start with `prefix`.
+    """
+    tracer = Tracer(head.tensors, prefix)
     inputs = {name: Value(tracer, name, values) for name, values in example.items()}
-    outputs = forward(tracer, head, inputs)
+    outputs = {prefix + name: value for name, value in work(tracer, head, inputs).items()}
     for name, value in outputs.items():
         tracer.nodes.append(helper.make_node("Identity", [value.name], [name], f"head.{name}_output"))
     described = (

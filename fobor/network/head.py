@@ -22,6 +22,9 @@ class TorchOps(Ops):
     def sqrt(self, x: Array) -> Array:
         return x.sqrt()
 
+    def sign(self, x: Array) -> Array:
+        return x.sign()
+
     def maximum(self, x: Array, y: Array) -> Array:
         return x.clamp(min=y)
 

@@ -4,7 +4,10 @@ from fobor.head.spec import Term
 from fobor.head.terms import gl_mcm, kernel_ridge, local, logits, mahalanobis, mcm, neglabel, patches, r_mcm, text
 
 # The spaces that whole photos are compared in. `network.backbones.base.Backbone` describes their features.
-WHOLE_PHOTO_SPACES = ("global", "layers", "texture", "middle", "middle_texture", "layout")
+WHOLE_PHOTO_SPACES: tuple[str, ...] = ("global", "layers", "texture", "middle", "middle_texture", "layout")
+# The names of the scout's features, and of their spaces and terms, start with this.
+SCOUT = "scout_"
+WHOLE_PHOTO_SPACES += tuple(SCOUT + space for space in WHOLE_PHOTO_SPACES if space != "layers")
 
 TERMS: dict[str, Term] = {
     "name": text.NAME,
