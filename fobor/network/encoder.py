@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -14,8 +13,9 @@ from fobor.errors import choose
 from fobor.network.backbones import FAMILIES
 from fobor.network.backbones.base import Features
 from fobor.network.precision import to_half, to_int8
+from fobor.network.scout import SCOUT_OUTPUTS, Scout
 from fobor.network.transformer import unit
-from fobor.network.views import Augmentation, Views
+from fobor.network.views import Augmentation, Views, resampling
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class EncoderSpec:
     """All that is needed, besides its weights, to build an encoder again.
 
     `size` is the plain view's side. The backbone sees that, or `reduced` pixels a side if given. `quantised` names the
-    int8 layers, made for `target`, and `folded` those whose input the layer before rescales.
+    int8 layers, made for `target`, and `folded` those whose input the layer before rescales. `scout` has the options of
+    a `Scout`, whose weights are kept among the backbone's.
     """
 
     family: str
@@ -39,6 +40,7 @@ class EncoderSpec:
     quantised: tuple[str, ...] = ()
     folded: tuple[str, ...] = ()
     target: str = "cpu"
+    scout: dict[str, Any] | None = None
 
 
 @contextmanager
@@ -66,6 +68,8 @@ class Encoder(nn.Module):
         # Some timm models, such as Swin V2, work their buffers out wherever their parameters are.
         with nullcontext() if spec.family in ("classifier", "timm") else empty_parameters():
             self.backbone = choose(FAMILIES, spec.family, "backbone family")(**spec.options)
+            if spec.scout:
+                self.backbone.scout = Scout(spec.size, **spec.scout)
         to_int8(self.backbone, spec.quantised, spec.folded, spec.target)
         self.backbone.load_state_dict(weights, assign=True)
         if spec.half:
@@ -77,22 +81,18 @@ class Encoder(nn.Module):
         )
         self.register_buffer("mean", mean)
         self.register_buffer("gain", 1 / std)
-        self.register_buffer("reduce", _resampling(spec.size, spec.reduced) if spec.reduced else None)
+        self.register_buffer("reduce", resampling(spec.size, spec.reduced) if spec.reduced else None)
         self.requires_grad_(False).eval()
 
     def forward(self, pixels: Tensor) -> Features:
         images = pixels.float().permute(0, 3, 1, 2)  # TensorRT takes uint8 only into a cast
         if self.views:
             images = self.views(images)
+        features = self.backbone.scout.features(images) if SCOUT_OUTPUTS[0] in self.spec.outputs else {}
         if self.reduce is not None:
             images = ((images @ self.reduce).mT @ self.reduce).mT
         images = (images - self.mean) * self.gain
-        features = self.backbone(images.half() if self.spec.half else images, self.spec.outputs)
+        features |= self.backbone(images.half() if self.spec.half else images, self.spec.outputs)
         features = {name: features[name].float() for name in self.spec.outputs}
         features |= {name: unit(features[name]) for name in ("patches", "tokens") if name in features}
         return {name: value.unflatten(0, (-1, 1 + len(self.spec.views))) for name, value in features.items()}
-
-
-def _resampling(size: int, reduced: int) -> Tensor:
-    """An antialiased resize of one axis as a matrix, since TensorRT has no such operator. [size, reduced]."""
-    return F.interpolate(torch.eye(size)[None, None], (size, reduced), mode="bicubic", antialias=True)[0, 0]

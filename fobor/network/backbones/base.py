@@ -1,6 +1,7 @@
 """What every backbone family provides."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class Backbone(nn.Module):
     """
 
     projection: nn.Module
+    scout: Any  # the encoder adds one where its spec has one
 
     def forward(self, images: Tensor, wanted: Collection[str]) -> Features:
         raise NotImplementedError
