@@ -1,19 +1,22 @@
 """From a support set to a head, held-out scores and a threshold."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from fobor.calib.calibration import Calibration, Goal, Scores, calibration_from
 from fobor.calib.cross_validation import FOLDS, CrossValidation, fit_spaces, terms_of
+from fobor.calib.early_exit import fit_early_exit
 from fobor.calib.fusion import fit_fusion
 from fobor.calib.observations import pairwise_distances
 from fobor.calib.outliers import find_outliers
 from fobor.calib.support import SYNTHETIC_ROLES, Role, Support
 from fobor.calib.threshold import FEWEST_OBSERVATIONS
-from fobor.head.forward import Head, ScoreOutput, fuse
+from fobor.head.forward import Head, ScoreOutput, decide
 from fobor.head.ops import NUMPY
 from fobor.head.spec import UNKNOWN
+from fobor.head.tensors import EarlyExit
 from fobor.head.terms import TERMS
 from fobor.head.whitening import class_means
 
@@ -25,8 +28,9 @@ SYNTHETIC_MARGIN = 0.05
 
 @dataclass(frozen=True)
 class Fit:
-    """`scores` has a row for each row of `support`, as a head that had not seen it scored it. Then come masks.
+    """`scores` has a row for each row of `support`, as a head that had not seen it scored it.
 
+    `whole` is the same as if no photo left early. Then come masks.
     The `known` photos set the threshold. `outliers` do not seem to belong to their class, and those `set_aside` are not
     learned. `repeats` are validation photos that copy training photos. A row with no weight could not be held out.
     No threshold lies below `floor`, which turns the synthetic pictures away.
@@ -36,6 +40,7 @@ class Fit:
     calibration: Calibration
     support: Support
     scores: Scores
+    whole: Scores
     known: np.ndarray
     outliers: np.ndarray
     set_aside: np.ndarray
@@ -74,15 +79,20 @@ def fit(
     say = validation.weights * _correction_weights(support)
     if head.learns:
         head = head if keep_head else _with_usable_terms(head, support)
-        head, rows, held_out, outliers = _cross_validate(validation, head, say, keep_outliers, keep_head)
-    else:
-        rows = np.flatnonzero(support.photos(Role.TRAINING, Role.UNKNOWN))
-        held_out = scores_of(head, support[rows])
-    scores = Scores.blank(len(support), len(classes)).including(rows, held_out)
-    if len(unlearned := np.flatnonzero(support.photos(Role.VALIDATION, Role.SITE, *SYNTHETIC_ROLES))):
-        scores = scores.including(unlearned, scores_of(head, support[unlearned]))
-    scores = validation.as_served(replace(scores, weights=scores.weights * say))
+        head, held_out, outliers = _cross_validate(validation, head, say, keep_outliers, keep_head)
 
+    def scored_by(head: Head) -> Scores:
+        scores, unlearned = Scores.blank(len(support), len(classes)), [Role.VALIDATION, Role.SITE, *SYNTHETIC_ROLES]
+        if head.learns:
+            scores = scores.including(held_out.rows, held_out.scores(validation, head))
+        else:
+            unlearned += [Role.TRAINING, Role.UNKNOWN]
+        if len(rows := np.flatnonzero(support.photos(*unlearned))):
+            scores = scores.including(rows, scores_of(head, support[rows]))
+        return validation.as_served(replace(scores, weights=scores.weights * say))
+
+    scores = scored_by(head)
+    whole = scored_by(replace(head, exit=EarlyExit())) if head.exits_early else scores
     known = (support.roles == Role.TRAINING) & (scores.weights > 0) & (keep_outliers | ~outliers)
     source = "cross-fitted" if validation.can_hold_out or not head.learns else "views"
     for role, name in ((Role.SITE, "site"), (Role.VALIDATION, "val")):
@@ -98,13 +108,13 @@ def fit(
     if source == "views":
         calibration = replace(calibration, photos=len(np.unique(validation.groups[known])))
     set_aside = _set_aside(support, outliers, keep_outliers)
-    return Fit(head, calibration, support, scores, known, outliers, set_aside, validation.repeats, float(floor))
+    return Fit(head, calibration, support, scores, whole, known, outliers, set_aside, validation.repeats, float(floor))
 
 
 def scores_of(head: Head, support: Support) -> Scores:
     """What the served graph gives for the photos of some rows."""
     if head.learns:
-        return _scores(fuse(NUMPY, terms_of(head, support), head.fusion))
+        return _scores(decide(NUMPY, terms_of(head, support), head))
     terms = NUMPY.stack([support.measured[name] for name in head.spec.terms])
     return _scores(ScoreOutput(terms, support.measured["logits"] * head.spec.logit_scale))
 
@@ -113,10 +123,27 @@ def _scores(output: ScoreOutput) -> Scores:
     return Scores(output.terms.sum(1), output.class_logits, np.ones(len(output.terms)))
 
 
+class _HeldOut(NamedTuple):
+    """The `rows` that were held out, with their `terms`, and a mask of the `known` ones that the fusion counts."""
+
+    rows: np.ndarray
+    terms: np.ndarray
+    known: np.ndarray
+
+    def scores(self, validation: CrossValidation, head: Head) -> Scores:
+        scores, labels = _scores(decide(NUMPY, self.terms, head)), validation.support.labels[self.rows]
+        if not validation.can_hold_out:
+            return scores
+        # A held-out head lacks a share of each class, which costs a known photo about that share of a deviation.
+        sizes = np.bincount(labels[labels >= 0], validation.weights[self.rows[labels >= 0]], head.spec.classes)
+        bias = scores.values[self.known].std() / sizes[labels].clip(1, FOLDS)
+        return replace(scores, values=scores.values + bias * (labels >= 0))
+
+
 def _cross_validate(
     validation: CrossValidation, head: Head, say: np.ndarray, keep_outliers: bool, keep_head: bool
-) -> tuple[Head, np.ndarray, Scores, np.ndarray]:
-    """The fitted head, the rows that were held out with their scores, and a mask of the outliers."""
+) -> tuple[Head, _HeldOut, np.ndarray]:
+    """The fitted head, the rows that were held out, and a mask of the outliers."""
     support, outliers = validation.support, np.zeros(len(validation.support), bool)
     weights = validation.weights * np.isin(support.roles, (Role.TRAINING, Role.UNKNOWN, Role.SYNTHETIC))
     rows, terms = validation.held_out_terms(head, weights)
@@ -128,16 +155,11 @@ def _cross_validate(
         rows, terms = validation.held_out_terms(head, weights)
     known &= (validation.leads & (say > 0) & (keep_outliers | ~outliers))[rows]
     if not keep_head:
-        fusion = fit_fusion(head, terms[known], labels[known], terms[support.roles[rows] == Role.UNKNOWN])
-        head = replace(fit_spaces(head, support, weights), fusion=fusion)
-
-    scores = _scores(fuse(NUMPY, terms, head.fusion))
-    if validation.can_hold_out:
-        # A held-out head lacks a share of each class, which costs a known photo about that share of a deviation.
-        sizes = np.bincount(labels[labels >= 0], validation.weights[rows[labels >= 0]], head.spec.classes)
-        bias = scores.values[known].std() / sizes[labels].clip(1, FOLDS)
-        scores = replace(scores, values=scores.values + bias * (labels >= 0))
-    return head, rows, scores, outliers
+        evidence = terms[known], labels[known], terms[support.roles[rows] == Role.UNKNOWN]
+        head = replace(fit_spaces(head, support, weights), fusion=fit_fusion(head, *evidence))
+        if validation.can_hold_out:
+            head = replace(head, exit=fit_early_exit(head, *evidence))
+    return head, _HeldOut(rows, terms, known), outliers
 
 
 def _set_aside(support: Support, outliers: np.ndarray, keep_outliers: bool) -> np.ndarray:

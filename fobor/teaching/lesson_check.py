@@ -57,8 +57,10 @@ class LessonCheck:
         counts = []
         for side, own in zip((before, after), rows, strict=True):
             clearances = _clearances(side, goal)[own]
-            reach = (side.fit.scores.values[own] - _far_scores(side, shared)[own])[known]
-            stand_ins = np.clip(clearances[known] / reach.clip(1e-9), 0, 1).sum()
+            # A stand-in near the threshold is below the scout's bar, so it is the whole head that scores it.
+            whole = side.fit.whole.values[own]
+            reach, above = whole - _far_scores(side, shared)[own], clearances + whole - side.fit.scores.values[own]
+            stand_ins = np.clip(above / reach.clip(1e-9), 0, 1)[known].sum()
             counts.append([int((clearances[known] >= 0).sum()), int((clearances[examples] >= 0).sum()), stand_ins])
         totals = int(known.sum()), int(examples.sum()), int(known.sum())
         on_known, on_examples, on_stand_ins = map(Change, *counts, totals, strict=True)
@@ -122,7 +124,7 @@ def _far_scores(side: Refit, classes: list[str]) -> np.ndarray:
     if len(classes) < 2:
         synthetic = fit.scores.values[fit.support.photos(*SYNTHETIC_ROLES)]
         return np.full(len(fit.support), synthetic.max(initial=-np.inf))
-    totals = fit.scores.logits[:, np.isin(side.classes, classes)] / fit.head.fusion.sharpness
+    totals = fit.whole.logits[:, np.isin(side.classes, classes)] / fit.head.fusion.sharpness
     return np.partition(totals, -2)[:, -2]
 
 
