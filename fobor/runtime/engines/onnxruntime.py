@@ -42,19 +42,22 @@ def with_half_products(path: Path) -> bytes:
     def cast(source: str, target: str, to: int) -> onnx.NodeProto:
         return onnx.helper.make_node("Cast", [source], [target], to=to)
 
-    model, nodes = onnx.load(path, load_external_data=False), []
-    rounded = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
-    for node in model.graph.node:
-        if node.op_type in ("MatMul", "Gemm") and rounded.issuperset(node.input[:2]):
-            result, sources = node.output[0], list(node.input)
-            node.input[:], node.output[0] = [f"{result}.{name}.half" for name in sources], f"{result}.half"
-            nodes += [cast(*names, onnx.TensorProto.FLOAT16) for names in zip(sources, node.input, strict=True)]
-            nodes += [node, cast(node.output[0], result, onnx.TensorProto.FLOAT)]
-        else:
-            nodes.append(node)
-    model.graph.CopyFrom(
-        onnx.helper.make_graph(nodes, model.graph.name, model.graph.input, model.graph.output, model.graph.initializer)
-    )
+    def convert(graph: onnx.GraphProto) -> None:
+        rounded, nodes = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}, []
+        for node in graph.node:
+            for branch in node.attribute if node.op_type == "If" else ():
+                convert(branch.g)
+            if node.op_type in ("MatMul", "Gemm") and rounded.issuperset(node.input[:2]):
+                result, sources = node.output[0], list(node.input)
+                node.input[:], node.output[0] = [f"{result}.{name}.half" for name in sources], f"{result}.half"
+                nodes += [cast(*names, onnx.TensorProto.FLOAT16) for names in zip(sources, node.input, strict=True)]
+                nodes += [node, cast(node.output[0], result, onnx.TensorProto.FLOAT)]
+            else:
+                nodes.append(node)
+        graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+
+    model = onnx.load(path, load_external_data=False)
+    convert(model.graph)
     return model.SerializeToString()
 
 

@@ -34,6 +34,8 @@ def restore_operators(model: Any) -> None:
     operators, nodes = import_openvino().opset13, model.get_ordered_ops()
     values = {name: value for node in nodes for value in node.outputs() for name in value.get_names()}
     for node in reversed(nodes):
+        if node.get_type_name() == "If":  # the large encoder, where a scout comes before it
+            restore_operators(node.get_then_body())
         kind, *words = node.get_friendly_name().split(" ")
         if kind == SPELLED_NORM:
             usual = operators.mvn(values[words[1]], np.array([-1]), True, float(words[0]), "inside_sqrt")
