@@ -44,6 +44,11 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
 @click.option("--backbone", help="An open_clip name (default ViT-B-16-SigLIP2), or timm/NAME, which has no text.")
 @click.option("--small", is_flag=True, help="A small, quick encoder for small devices. It does not read class names.")
 @click.option(
+    "--scout/--no-scout",
+    default=None,
+    help="Add a small encoder that passes plainly known photos alone, for speed. Default: beside the default backbone.",
+)
+@click.option(
     "--size", type=int, metavar="PIXELS", help="The side that photos are reduced to, such as 448 for fine defects."
 )
 @click.option(
@@ -69,13 +74,13 @@ def _percentile(_context: click.Context, _option: click.Parameter, text: str | N
     help="Change a setting, such as steps=20.",
 )
 @click.option("--device", help="auto (default), cpu or cuda:N.")
-def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
+def train(data: str, output: str, no_fobor: bool, scout: bool | None, **options: Any) -> None:
     """Make a model from DATA, which holds a folder of photos for each class, or photos with boxes.
 
     It tunes the prompts: the sentences by which a pretrained image and text encoder, the backbone, knows each class.
     """
     started = time.perf_counter()
-    fobor.train(data, output, fobor=not no_fobor, **given(options))
+    fobor.train(data, output, fobor=not no_fobor, scout=scout, **given(options))
     say(f"Wrote the model {output} in {time.perf_counter() - started:.0f} s.")
 
 
@@ -108,6 +113,7 @@ def train(data: str, output: str, no_fobor: bool, **options: Any) -> None:
 @click.option("--precision", help="auto (default: int8 for a CPU, fp16 for a GPU), fp32, fp16 or int8.")
 @click.option("--fast", is_flag=True, help="A smaller input: more speed, for a little accuracy.")
 @click.option("--all-patches", is_flag=True, help="Never merge a photo's similar patches: slower, and a little surer.")
+@click.option("--no-scout", is_flag=True, help="Leave out the model's scout, so that every photo takes the same time.")
 @click.option(
     "--inspect/--no-inspect",
     default=None,

@@ -37,6 +37,7 @@ class ExportOptions:
     precision: str = "auto"
     fast: bool = False
     all_patches: bool = False
+    no_scout: bool = False
     inspect: bool | None = None
     trt: bool = False
     compute_capability: str | None = None

@@ -1,7 +1,7 @@
 """What an export will make, settled and checked before any slow work."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,7 @@ from fobor.head.terms import TERMS
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones import MERGING_FAMILIES
 from fobor.network.encoder import EncoderSpec
+from fobor.network.scout import SCOUT_OUTPUTS
 from fobor.network.summaries import SUMMARIES
 from fobor.network.views import draw_views
 from fobor.runtime.engines.tensorrt import build as tensorrt
@@ -70,6 +71,10 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
         width = final.shape[1]
         spec = replace(spec, ash=max(1, width - round(width * options.ash / 100)))
     outputs = (*shipped_outputs(manifest.encoder), *(["tokens"] if inspects else []))
+    # On a GPU a whole batch takes hardly longer than a part of one, and a map of defects needs the large encoder.
+    has_scout = manifest.scout is not None and not (options.no_scout or on_gpu or inspects)
+    check(manifest.scout is not None or not options.no_scout, "this model has no scout. Leave out --no-scout.")
+    outputs += SCOUT_OUTPUTS if has_scout else ()
     scores = _scores(options, tensors, outputs, spec.classes)
     heads = tuple(unfitted_head(score, spec, tensors, outputs) for score in scores)
     _check_effects(options, heads[0], manifest.encoder.family, manifest.backbone)
@@ -83,6 +88,8 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
         margin=preprocessing.margin,
         views=draw_views(manifest.seed) if options.tta else (),
     )
+    if manifest.scout and has_scout and heads[0].learns:
+        encoder, weights = with_scout(encoder, weights, manifest.scout, model.scout_weights())
     # Only a weighted score is refitted to merged features, and fp32 is the model that the others are compared with.
     may_merge = (
         encoder.family in MERGING_FAMILIES
@@ -101,6 +108,14 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
         tensors.get("fold_text"),
         _flatters(tensors),
     )
+
+
+def with_scout(
+    encoder: EncoderSpec, weights: dict[str, Tensor], options: dict[str, Any], own: dict[str, Tensor]
+) -> tuple[EncoderSpec, dict[str, Tensor]]:
+    """The encoder and its weights, with a scout that has these `options` and its `own` weights."""
+    outputs = tuple(dict.fromkeys(encoder.outputs + SCOUT_OUTPUTS))
+    return replace(encoder, scout=options, outputs=outputs), weights | {f"scout.{name}": x for name, x in own.items()}
 
 
 def shipped_outputs(encoder: EncoderSpec) -> tuple[str, ...]:

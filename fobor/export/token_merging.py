@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -67,15 +67,22 @@ def with_token_merging(plan: Plan, known: Sequence[np.ndarray]) -> Plan:
 
 
 def merged(encoder: EncoderSpec, kept: float = 1) -> EncoderSpec:
-    """With its family's schedule of merges, and the share `kept` of the groups that the schedule would leave."""
-    options = encoder.options
+    """With its family's schedule of merges, and the share `kept` of the groups that the schedule would leave.
+
+    A scout has its own family's schedule.
+    """
+    scout = encoder.scout and _scheduled(encoder.scout, "plain-vit", 1)
+    return replace(encoder, options=_scheduled(encoder.options, encoder.family, kept), scout=scout)
+
+
+def _scheduled(options: dict[str, Any], family: str, kept: float) -> dict[str, Any]:
     patches = left = options["grid"] ** 2
     merges = {}
-    for twelfths, share in MERGING[encoder.family].schedule.items():
+    for twelfths, share in MERGING[family].schedule.items():
         block, groups = options["depth"] * twelfths // 12, max(FEWEST_GROUPS, round(kept * share * patches))
         if groups < left and block < options["depth"] - 1:
             merges[block] = left = groups
-    return replace(encoder, options={**options, "merges": list(merges.items()), "merge_sharpness": SHARPNESS})
+    return {**options, "merges": list(merges.items()), "merge_sharpness": SHARPNESS}
 
 
 def _smaller(plan: Plan) -> Plan:

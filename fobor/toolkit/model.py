@@ -15,6 +15,7 @@ from fobor.network.encoder import EncoderSpec
 from fobor.system.files import PathLike, digest
 
 BACKBONE_WEIGHTS = "backbone.safetensors"
+SCOUT_WEIGHTS = "scout.safetensors"
 TEXTS = "model.safetensors"
 
 
@@ -39,7 +40,10 @@ class Shot:
 
 @dataclass(frozen=True)
 class ModelManifest:
-    """The content of model.json. `preprocessing` has the margin that the copies were kept with."""
+    """The content of model.json. `preprocessing` has the margin that the copies were kept with.
+
+    `scout` has the options of a `network.scout.Scout`, if the model has one.
+    """
 
     classes: tuple[str, ...]
     words: tuple[str, ...]
@@ -51,6 +55,7 @@ class ModelManifest:
     encoder: EncoderSpec
     logit_scale: float
     shots: tuple[Shot, ...]
+    scout: dict[str, Any] | None = None
 
 
 MODELS = Store("model", ModelManifest)
@@ -71,7 +76,8 @@ class Model:
     @classmethod
     def open(cls, path: PathLike) -> Model:
         manifest, files, _ = MODELS.read(Path(path))
-        for name in (BACKBONE_WEIGHTS, TEXTS, *(f"photos/{shot.key}.png" for shot in manifest.shots)):
+        photos = [f"photos/{shot.key}.png" for shot in manifest.shots]
+        for name in (BACKBONE_WEIGHTS, TEXTS, *([SCOUT_WEIGHTS] if manifest.scout else []), *photos):
             if name not in files:
                 raise MODELS.damaged(Path(path), f"{name} is missing")
         return cls(Path(path), manifest, files)
@@ -86,6 +92,9 @@ class Model:
 
     def weights(self) -> dict[str, Tensor]:
         return load_file(self.folder / BACKBONE_WEIGHTS)
+
+    def scout_weights(self) -> dict[str, Tensor]:
+        return load_file(self.folder / SCOUT_WEIGHTS)
 
     def texts(self) -> dict[str, Tensor]:
         """The features of the tuned prompts, `text`, and of the plain ones, `frozen` [C, D]. A timm model has none.

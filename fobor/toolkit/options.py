@@ -14,6 +14,8 @@ from fobor.toolkit.settings import Settings
 TIMM_PREFIX = "timm/"
 DEFAULT, CLIP = "ViT-B-16-SigLIP2", "ViT-B-16"
 SMALL, SMALL_SIZE = "timm/vit_small_patch14_dinov2.lvd142m", 168
+# At this size the small encoder takes an eighth of the default one's time.
+SCOUT_SIZE = 126
 # The methods that have no prompts.
 TEXTLESS = ("features", "classifier")
 
@@ -24,7 +26,8 @@ class TrainOptions:
 
     `settings` change the recipe's by name. `prompts` is a research program's checkpoint, used in place of tuning. A
     `method`, `backbone` or `size` that is not given is filled in from the other options. With `items`, class folders
-    may hold clips, and each thing that passes in one is learned.
+    may hold clips, and each thing that passes in one is learned. A `scout` is a small second encoder, which passes
+    plainly known photos alone. By default there is one beside the default backbone's published weights.
     """
 
     method: str = ""
@@ -33,6 +36,7 @@ class TrainOptions:
     backbone: str = ""
     small: bool = False
     size: int | None = None
+    scout: bool | None = None
     weights: PathLike | None = None
     epochs: int | None = None
     seed: int = 0
@@ -56,6 +60,7 @@ class TrainOptions:
             f"{self.backbone} has no text tower for --method {self.method}. Leave it out, or use classifier.",
         )
         check(needs_text or not has_text, f"--method {self.method} needs --backbone timm/NAME, such as {SMALL}.")
+        check(not (self.scout and self.method == "classifier"), "a classifier takes no scout. Leave out --scout.")
         check(0 <= self.seed < 2**32, f"the seed is {self.seed}. Use 0 to {2**32 - 1}.")
         check(self.shots is None or self.shots >= 1, f"shots is {self.shots}. Use 1 or more.")
         for name in ("weights", "class_names", "val", "frame", "prompts"):
@@ -79,6 +84,11 @@ class TrainOptions:
             "method": method,
             "size": SMALL_SIZE if self.small and self.size is None else self.size,
         }
+
+    @property
+    def wants_scout(self) -> bool:
+        is_default = self.backbone == DEFAULT and not self.weights and not self.size
+        return is_default if self.scout is None else self.scout
 
     def changes(self) -> dict[str, Any]:
         """All that these options change in the recipe's settings."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from huggingface_hub import constants as hub
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from fobor.errors import FoborError, check
@@ -49,6 +50,12 @@ class Pretrained:
             weights=self.weights | {"positions": positions},
             preprocessing=replace(before, size=size, resize=before.resize * size // before.size),
         )
+
+
+def cached_file(repository: str, file: str) -> str | None:
+    """Its path in the Hugging Face cache, if it is there. No request is made."""
+    path = try_to_load_from_cache(repository, file)
+    return path if isinstance(path, str) else None
 
 
 def warn_of_guess(published: Mapping[str, Mapping[str, Any]], taken: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import open_clip
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from open_clip.model import convert_to_custom_text_state_dict, resize_pos_embed, resize_text_pos_embed
 from torch import Tensor
 
@@ -18,7 +18,7 @@ from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones import eva, resnet, siglip, vit
 from fobor.network.encoder import EncoderSpec, empty_parameters
 from fobor.toolkit.padded_text import PaddedTextEncoder
-from fobor.toolkit.pretrained import Pretrained, fetching, warn_of_guess
+from fobor.toolkit.pretrained import Pretrained, cached_file, fetching, warn_of_guess
 from fobor.toolkit.text import TextEncoder
 from fobor.toolkit.vocabulary import clip_vocabulary, siglip_vocabulary
 from fobor.toolkit.weight_files import WeightFile, load_state
@@ -98,17 +98,12 @@ def is_cached(name: str, tag: str) -> bool:
     if not _cached_weights(open_clip.get_pretrained_cfg(name, tag)):
         return False
     repository = open_clip.get_model_config(name)["text_cfg"].get("hf_tokenizer_name")
-    return not repository or bool(_cached(repository, TOKENISER_FILE))
-
-
-def _cached(repository: str, file: str) -> str | None:
-    path = try_to_load_from_cache(repository, file)
-    return path if isinstance(path, str) else None
+    return not repository or bool(cached_file(repository, TOKENISER_FILE))
 
 
 def _cached_weights(tag: dict[str, Any]) -> str | None:
     repository, file = os.path.split(tag.get("hf_hub", ""))
-    return _cached(repository, file or WEIGHTS_FILE) if repository else None
+    return cached_file(repository, file or WEIGHTS_FILE) if repository else None
 
 
 def _as_trained(backbone: str, name: str, file: WeightFile, state: dict[str, Tensor]) -> tuple[str, dict[str, Any]]:
@@ -187,4 +182,4 @@ def _tokeniser_file(name: str, weights: str | None, config: dict[str, Any]) -> s
             return str(folder / TOKENISER_FILE)
     repository = config["text_cfg"]["hf_tokenizer_name"]
     with fetching(f"{name}'s tokeniser"):
-        return _cached(repository, TOKENISER_FILE) or hf_hub_download(repository, TOKENISER_FILE)
+        return cached_file(repository, TOKENISER_FILE) or hf_hub_download(repository, TOKENISER_FILE)

@@ -10,15 +10,15 @@ import timm
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from fobor.errors import check
+from fobor.errors import FoborError, check
 from fobor.inputs.photos.preprocessing import Preprocessing
 from fobor.network.backbones.classifier import final_layer
 from fobor.network.backbones.features import PlainVit
 from fobor.network.backbones.patch_transformer import from_timm
 from fobor.network.backbones.timm_models import build_timm
 from fobor.network.encoder import EncoderSpec
-from fobor.toolkit.options import TIMM_PREFIX
-from fobor.toolkit.pretrained import Pretrained, fetching, warn_of_guess
+from fobor.toolkit.options import SCOUT_SIZE, SMALL, TIMM_PREFIX
+from fobor.toolkit.pretrained import Pretrained, cached_file, fetching, warn_of_guess
 from fobor.toolkit.weight_files import WeightFile, load_state
 
 FRAMING = ("crop_pct", "crop_mode", "interpolation")
@@ -52,6 +52,15 @@ def load_encoder(backbone: str, weights: str | None = None) -> Pretrained:
         state = PlainVit.stored(state, len(model.blocks))
     spec = EncoderSpec(family, options, preprocessing.size, tuple(cfg["mean"]), tuple(cfg["std"]), ("pooled", "layers"))
     return Pretrained(backbone, spec, state, replace(preprocessing, resize=preprocessing.size, frame="whole"))
+
+
+def load_scout() -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The options and the weights of a `Scout`. Once they are downloaded, no request is made."""
+    try:
+        small = load_encoder(SMALL, cached_file(SMALL, "model.safetensors")).resized(SCOUT_SIZE)
+    except FoborError as error:
+        raise FoborError(f"{error} These are the scout's weights, and --no-scout trains without them.") from None
+    return small.spec.options | {"mean": small.spec.mean, "std": small.spec.std}, small.weights
 
 
 def _load(backbone: str, weights: str | None, **head: int) -> tuple[Any, dict[str, Any], Preprocessing]:

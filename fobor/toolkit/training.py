@@ -25,11 +25,11 @@ from fobor.system.progress import log
 from fobor.system.wording import counted
 from fobor.toolkit.features import FeatureFeed, ViewEncoder
 from fobor.toolkit.methods import METHODS, Method
-from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, TEXTS, Model, ModelManifest, Shot
+from fobor.toolkit.model import BACKBONE_WEIGHTS, MODELS, SCOUT_WEIGHTS, TEXTS, Model, ModelManifest, Shot
 from fobor.toolkit.options import TrainOptions
 from fobor.toolkit.pretrained import Pretrained
 from fobor.toolkit.pretrained_clip import load_clip
-from fobor.toolkit.pretrained_timm import load_classifier, load_encoder
+from fobor.toolkit.pretrained_timm import load_classifier, load_encoder, load_scout
 from fobor.toolkit.prompts import Prompts
 from fobor.toolkit.recipes import settings_for
 from fobor.toolkit.shots import ShotFiles, collect, with_folds, with_levels
@@ -57,6 +57,9 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
         changes |= {"context": imported[0].shape[-2], "per_class": imported[0].ndim == 3}
     pretrained = _pretrained(options)
     classes = _labels(pretrained, options.class_names) if is_classifier else dataset.classes
+    # The scout's bar is set by the other classes.
+    check(len(classes) > 1 or not options.scout, "a scout needs two classes or more. Leave out --scout.")
+    scout, scout_weights = load_scout() if options.wants_scout and len(classes) > 1 else (None, {})
     # One class is often a part to inspect, whose ends a crop would cut off. So would it those of a box or an item.
     fills_frame = len(dataset.classes) == 1 or has_clips or any(photo.box for photo in dataset.photos)
     frame = options.frame or ("whole" if fills_frame else pretrained.preprocessing.frame)
@@ -69,6 +72,8 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
         log.info(f"{counted(len(classes), 'class', 'classes')}; {options.method} with {pretrained.name}, on {device}.")
         settings = settings_for(method, options.recipe, changes)
         save_weights(pretrained.weights, folder / BACKBONE_WEIGHTS)
+        if scout:
+            save_weights(scout_weights, folder / SCOUT_WEIGHTS)
         texts: dict[str, Tensor] = {}
         if pretrained.text:
             prompts = Prompts(pretrained, words, settings, device)
@@ -95,6 +100,7 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
             pretrained.spec,
             pretrained.logit_scale,
             (*shots, *(shot for shot in photos.shots if not shot.trains)),
+            scout,
         )
         MODELS.seal(folder, manifest)
     return Model.open(output)
