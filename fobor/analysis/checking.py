@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fobor.analysis.isolation import in_new_process
-from fobor.analysis.reference import run_in_float32
+from fobor.analysis.reference import right_outputs
 from fobor.analysis.samples import sample_photos
 from fobor.analysis.speed import photos_per_second
 from fobor.bundle.bundle import Bundle
@@ -100,7 +100,7 @@ def check_engines(bundle: Bundle, photos: Iterable[PathLike]) -> list[EngineChec
         loaded = zip(paths, pool.map(bundle.manifest.preprocessing.load, paths), strict=True)
         pixels = {path: each for path, each in loaded if not isinstance(each, Failure)}
         check(bool(pixels), "none of those photos can be read. Name others, or leave them out.")
-        expected = run_in_float32(graph, list(pixels.values()))
+        expected = right_outputs(bundle, list(pixels.values()))
         for name, kind in progress(usable_engines(), "Checking", "engines"):
             if reason := ENGINES[name].why_refused(graph):
                 checks.append(EngineCheck(name, kind, "skipped", reason))
@@ -112,7 +112,9 @@ def check_engines(bundle: Bundle, photos: Iterable[PathLike]) -> list[EngineChec
     return checks
 
 
-def check_engine(folder: Path, name: str, kind: str, pixels: dict[str, np.ndarray], expected: Outputs) -> EngineCheck:
+def check_engine(
+    folder: Path, name: str, kind: str, pixels: dict[str, np.ndarray], expected: list[Outputs]
+) -> EngineCheck:
     """Each device runs one photo, three and a full batch. Then the files go the whole way, as in serve-batch."""
     with Detector.load(folder, engine=name, device=kind, throughput=True) as detector:
         paths, runs, sizes = list(pixels), [], (1, 3, detector.batch_size)
@@ -122,7 +124,8 @@ def check_engine(folder: Path, name: str, kind: str, pixels: dict[str, np.ndarra
                 runs.append((rows, engine.run([pixels[paths[row]] for row in rows])))
         runs.append((np.arange(len(paths)), joined(batch.outputs for batch in detector.score(paths) if batch.outputs)))
         rows, got = np.concatenate([rows for rows, _ in runs]), joined(outputs for _, outputs in runs)
-        wanted = {key: values[rows] for key, values in expected.items()}
+        nearest = np.argmin([abs(got["score"] - each["score"][rows]) for each in expected], 0)
+        wanted = {key: np.stack([each[key] for each in expected])[nearest, rows] for key in got}
         allowed = detector.bundle.manifest.probe_tolerance
         fault, error = disagreement(got, wanted, allowed), float(np.abs(got["score"] - wanted["score"]).max())
         pairs = list(zip(rows, *(detector.rule([None] * len(rows), each) for each in (got, wanted)), strict=True))

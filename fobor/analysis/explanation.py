@@ -11,6 +11,7 @@ from fobor.analysis import pictures
 from fobor.analysis.neighbours import Neighbour, neighbours
 from fobor.bundle.bundle import EXPLAINED, SERVED, Bundle
 from fobor.errors import check, require
+from fobor.head.terms import SCOUT
 from fobor.inputs.photos.decode import Source
 from fobor.runtime.engines import open_engines
 from fobor.runtime.engines.base import EngineOptions, Graph, Outputs
@@ -44,7 +45,8 @@ class Explanation:
         return asdict(self)
 
     def __str__(self) -> str:
-        result = self.result
+        result, counted = self.result, {name: value for name, value in self.terms.items() if value}
+        is_scouts = bool(counted) and all(name.startswith(SCOUT) for name in counted)
         return "\n".join(
             [
                 f'{result.verdict}, closest to "{result.label}": score {result.score:.6g}, against a threshold of '
@@ -52,8 +54,9 @@ class Explanation:
                 *([_WORST.format(max(map(max, result.map)), *result.box)] if result.map and result.box else []),
                 *(["Closest classes:"] if result.top else []),
                 *(f"  {probability:7.1%}  {name}" for name, probability in result.top),
+                *(["The scout is sure enough to pass it alone."] if is_scouts else []),
                 "Terms, which add up to the score:",
-                *(f"  {value:+9.4g}  {name}" for name, value in self.terms.items()),
+                *(f"  {value:+9.4g}  {name}" for name, value in (counted if is_scouts else self.terms).items()),
                 *(["Nearest photos that it has learned from, by likeness:"] if self.nearest else []),
                 *(f"  {each.likeness:7.2f}  {each.name} ({each.label or 'unknown'})" for each in self.nearest),
             ]

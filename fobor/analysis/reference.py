@@ -1,12 +1,13 @@
 """A bundle's graph in plain float32 arithmetic, which needs no torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from fobor.bundle.bundle import INPUT
+from fobor.bundle.bundle import INPUT, Bundle
 from fobor.errors import require
 from fobor.runtime.engines.base import Graph, Outputs, joined
 from fobor.runtime.engines.onnxruntime import WEIGHTS_FOLDER, import_onnxruntime
@@ -30,6 +31,18 @@ def widened(model: onnx.ModelProto) -> onnx.ModelProto:
         graph.node.insert(0, cast)
     del graph.value_info[:]
     return model
+
+
+def right_outputs(bundle: Bundle, photos: Sequence[np.ndarray]) -> list[Outputs]:
+    """Each set of outputs that is right. Within rounding of the scout's bars, a photo may leave early or not."""
+    if not (head := bundle.head()).exits_early:
+        return [run_in_float32(Graph.of(bundle), photos)]
+    features, bars = run_in_float32(Graph.encoder_of(bundle), photos), head.exit
+    moved = (
+        replace(bars, least_score=bars.least_score + step, least_lead=bars.least_lead + step * bars.sharpness)
+        for step in (-bundle.manifest.probe_tolerance, bundle.manifest.probe_tolerance)
+    )
+    return [replace(head, exit=each)(features) for each in moved]
 
 
 def run_in_float32(graph: Graph, photos: Sequence[np.ndarray]) -> Outputs:
