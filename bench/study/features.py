@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fobor.export.converting import RANGE_VIEWS, save_encoder
-from fobor.export.plan import shipped_outputs
+from fobor.export.plan import shipped_outputs, with_scout
 from fobor.export.token_merging import MERGING, merged
 from fobor.inputs.photos.jobs import random_crop
 from fobor.inputs.photos.walk import Walk
@@ -22,7 +22,9 @@ from fobor.system.files import digest, file_digest
 from fobor.teaching.augment import augment
 from fobor.teaching.synthetic import synthetic_pictures
 from fobor.toolkit.features import ViewEncoder
+from fobor.toolkit.options import DEFAULT
 from fobor.toolkit.pretrained import Pretrained
+from fobor.toolkit.pretrained_timm import load_scout
 from fobor.toolkit.settings import Settings
 
 
@@ -54,7 +56,7 @@ def class_of(photo: str) -> str:
 
 
 class Features:
-    """The features of an int8 encoder. It merges patches as a default bundle's does, unless `patches` are wanted.
+    """The features of an int8 encoder. It is a default bundle's, with merging and a scout, unless `patches` are wanted.
 
     Tuning prompts and GL-MCM need those, but they are a hundred times larger than the rest.
 
@@ -67,9 +69,13 @@ class Features:
         self.encoder = ViewEncoder(clip.spec, clip.weights, torch.device("cpu"))
         spec = self.encoder.encoder.spec
         self.spec = replace(spec, outputs=tuple(dict.fromkeys(spec.outputs + shipped_outputs(spec))))
+        self.weights = clip.weights
         if not patches:
             outputs = tuple(name for name in shipped_outputs(spec) if name not in ("patches", "relevance"))
-            self.spec = replace(merged(spec) if spec.family in MERGING else spec, outputs=outputs)
+            self.spec = replace(spec, outputs=outputs)
+            if clip.name.startswith(f"{DEFAULT}/"):
+                self.spec, self.weights = with_scout(self.spec, self.weights, *load_scout())
+            self.spec = merged(self.spec) if spec.family in MERGING else self.spec
         name = digest(clip.name, self.spec, [file_digest(Path(photo)) for photo in sample])
         self.store = FeatureStore(name, lambda views: self._engines.map(self._views(views)), "study")
         self.synthetic = synthetic_pictures(clip.preprocessing.side)
@@ -81,7 +87,7 @@ class Features:
     def _engines(self) -> EnginePool:
         self._folder = TemporaryDirectory()
         known = [self.clip.preprocessing.load(photo) for photo in self.sample]
-        graph = save_encoder(self.spec, self.clip.weights, "int8", "cpu", known, Path(self._folder.name))
+        graph = save_encoder(self.spec, self.weights, "int8", "cpu", known, Path(self._folder.name))
         return EnginePool(open_engines(graph, "cpu", "auto", EngineOptions(throughput=True)))
 
     def _key(self, photo: str) -> str:
