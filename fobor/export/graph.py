@@ -1,5 +1,6 @@
 """torch modules as ONNX. The graph points into the modules' safetensors files, so each weight is stored once."""
 
+import gc
 import logging
 import math
 import warnings
@@ -32,7 +33,7 @@ def convert(
     state = stored.state_dict(keep_vars=True)
     save_weights(state, path)
     try:
-        with _quiet(), _plain_attention(module):
+        with _quiet(), _uncollected(), _plain_attention(module):
             program = torch.onnx.export(
                 _Positional(module, tuple(example), outputs).eval(),
                 tuple(example.values()),
@@ -40,7 +41,10 @@ def convert(
                 output_names=list(outputs),
                 dynamic_shapes={"inputs": tuple({0: BATCH} for _ in example)},
                 opset_version=OPSET,
-                custom_translation_table={torch.ops.aten.col2im.default: _col2im},
+                custom_translation_table={
+                    torch.ops.aten.col2im.default: _col2im,
+                    torch.ops.fobor.int8_linear.default: _int8_linear,
+                },
                 optimize=False,  # it would rewrite the weights
                 verbose=False,
             )
@@ -89,6 +93,15 @@ class _Positional(nn.Module):
         return tuple(results[name] for name in self.outputs)
 
 
+def _int8_linear(x: Any, codes: Any, scale: Any, bias: Any, signed: bool) -> Any:
+    one, zero, zeros = (
+        opset18.Constant(value=ir.tensor(value))
+        for value in (np.ones((), "f4"), np.zeros((), "i1" if signed else "u1"), np.zeros(codes.shape[1], "i1"))
+    )
+    rounded = opset18.DequantizeLinear(opset18.QuantizeLinear(x, one, zero), one, zero)
+    return opset18.Add(opset18.MatMul(rounded, opset18.DequantizeLinear(codes, scale, zeros, axis=1)), bias)
+
+
 def _col2im(
     columns: Any,
     size: Sequence[int],
@@ -124,6 +137,18 @@ def _plain_attention(module: nn.Module) -> Iterator[None]:
     finally:
         for part in fused:
             part.fused_attn = True
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Tracing makes millions of small objects, and looking through them for garbage takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

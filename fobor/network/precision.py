@@ -78,19 +78,18 @@ class Int8Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.gain is not None and self.shift is not None:
             x = x * self.gain + self.shift
-        if not torch.onnx.is_in_onnx_export():
-            limits = torch.iinfo(self.dtype)
-            return x.round().clamp(limits.min, limits.max) @ self.codes.to(x.dtype) * self.scale + self.bias
-        one, zero = torch.tensor(1.0), torch.tensor(0, dtype=self.dtype)
-        zeros = torch.zeros(self.scale.shape, dtype=torch.int8)
-        x = _operator(
-            "DequantizeLinear", torch.float32, _operator("QuantizeLinear", self.dtype, x, one, zero), one, zero
-        )
-        return x @ _operator("DequantizeLinear", torch.float32, self.codes, self.scale, zeros, axis=1) + self.bias
+        work = traced_int8_linear if torch.onnx.is_in_onnx_export() else _int8_linear
+        return work(x, self.codes, self.scale, self.bias, self.dtype.is_signed)
 
 
-def _operator(name: str, dtype: torch.dtype, *inputs: Tensor, **attributes: Any) -> Tensor:
-    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
+def _int8_linear(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor, signed: bool) -> Tensor:
+    limits = torch.iinfo(torch.int8 if signed else torch.uint8)
+    return x.round().clamp(limits.min, limits.max) @ codes.to(x.dtype) * scale + bias
+
+
+# As one operator the layer is traced in a fraction of the time. `export.graph` writes it out in ONNX.
+traced_int8_linear = torch.library.custom_op("fobor::int8_linear", _int8_linear, mutates_args=())
+traced_int8_linear.register_fake(lambda x, codes, *_: x.new_empty(*x.shape[:-1], codes.shape[1]))
 
 
 def to_int8(backbone: nn.Module, names: Iterable[str], rescaled_before: Iterable[str], target: str) -> None:
