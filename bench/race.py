@@ -51,19 +51,29 @@ def kinds(photos: Path, bundles: tuple[Path, ...], count: int, rounds: int) -> N
 @main.command()
 @click.argument("folder", type=FOLDER)
 @click.argument("bundles", type=FOLDER)
+@click.argument("plain", type=FOLDER)
 @click.option("--tasks", "names", default=",".join(OPEN_SET), show_default=True)
-@click.option("--count", default=32, show_default=True, help="Photos a turn.")
+@click.option("--count", default=16, show_default=True, help="Photos a turn. The known ones are six times as many.")
 @click.option("--rounds", default=3, show_default=True)
-def tasks(folder: Path, bundles: Path, names: str, count: int, rounds: int) -> None:
-    """Each task's bundle from `bench.verdicts`, on that task's known photos."""
-    samples = {name: sample(folder / name / "test" / "known", count) for name in names.split(",")}
-    peer, rows = Peers(cache.section("peers"), next(iter(samples.values()))).openvino(int8=True), []
-    print(f"| task | photos/s | {PEER} | percent of its rate |\n|---|---|---|---|")
-    for name, paths in samples.items():
-        ours, theirs = turns({name: (serving(bundles / f"{name}.bundle"), paths), PEER: (peer, paths)}, rounds).values()
-        rows.append(np.median([ours, theirs, 100 * np.divide(ours, theirs)], 1).tolist())
-        print_row(name, rows[-1])
-    print_row("mean", np.mean(rows, 0).tolist())
+def tasks(folder: Path, bundles: Path, plain: Path, names: str, count: int, rounds: int) -> None:
+    """Each task's bundle from `bench.verdicts`, on that task's photos. PLAIN is any bundle with --no-scout."""
+    stock, rows = Peers(cache.section("peers"), sample(folder / names.split(",")[0] / "test", 32)), []
+    others = {
+        PEER: stock.openvino(int8=True),
+        "ONNX Runtime int8": stock.onnxruntime(int8=True),
+        "no scout": serving(plain),
+    }
+    ratios = " | ".join(f"over {name}" for name in others)
+    print(f"| task | known photos/s | {ratios} | unknown photos, over no scout |\n" + "|---" * 6 + "|")
+    for name in names.split(","):
+        ours, test = serving(bundles / f"{name}.bundle"), folder / name / "test"
+        # The share of known photos that leave early takes many photos to measure.
+        loops = {"known": (ours, sample(test / "known", 6 * count)), "unknown": (ours, sample(test / "near", count))}
+        loops |= {other: (loop, sample(test / "known", count)) for other, loop in others.items()}
+        known, unknown, *rest = map(np.array, turns(loops, rounds).values())
+        rows.append(np.median([known, *(known / each for each in rest), unknown / rest[-1]], 1).tolist())
+        print_row(name, rows[-1], 2)
+    print_row("mean", np.mean(rows, 0).tolist(), 2)
 
 
 if __name__ == "__main__":

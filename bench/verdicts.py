@@ -28,8 +28,8 @@ def evaluate(bundle: Path, known: Path, unknown: Path) -> list[float]:
     return [found[name] for name in (*FIGURES.values(), "accuracy")]
 
 
-def print_row(name: str, values: list[float]) -> None:
-    print("|", " | ".join([name, *(f"{value:.1f}" for value in values)]), "|", flush=True)
+def print_row(name: str, values: list[float], digits: int = 1) -> None:
+    print("|", " | ".join([name, *(f"{value:.{digits}f}" for value in values)]), "|", flush=True)
 
 
 @click.command(help=__doc__)
