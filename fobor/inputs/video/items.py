@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fobor.inputs.photos.boxes import as_box
-from fobor.inputs.video.foreground import Blob
+from fobor.inputs.photos.boxes import Box, as_box
+from fobor.inputs.video.foreground import OUTWARDS, Blob
 from fobor.inputs.video.frames import Frame, Item
 from fobor.inputs.video.touching import parts_of
 from fobor.inputs.video.tracking import STEP, Track, Tracker, centre, size
 
-# An item is judged by this many views, which are chosen from its latest few.
-VIEWS, CANDIDATES = 3, 8
+# An item is judged by a view for each of these shares, which are trimmed from every side of its box. The closer views
+# hold less of the belt, whose rim around the item shifts from frame to frame.
+TRIMS = np.array([0, 0.06, 0.12])
+# The views are chosen from its latest few frames.
+VIEWS, CANDIDATES = len(TRIMS), 8
 # A view's area may differ from the usual by about this share. Otherwise it has a shadow too many, or lacks a piece.
 AREA_CHANGE = 0.2
 # An item that stops is decided after this long.
@@ -49,13 +52,16 @@ class _Passage:
         return track.has_travelled and bool(has_passed or (track.still > STOP_SECONDS and not cut_sides))
 
     def best(self) -> list[_View]:
-        """Views of the usual size among those that are cut least, well spread, with the most central first."""
+        """Views of the usual size among those that are cut least, well spread, with the most central first.
+
+        A frame serves more than once if there are too few.
+        """
         fewest = min(view.cut_sides for view in self.views)
         whole = [view for view in self.views if view.cut_sides == fewest]
         areas = np.log([size(view.blob.box).prod() for view in whole])
         is_usual = abs(areas - np.quantile(areas, 0.75 if fewest else 0.5, method="higher")) <= AREA_CHANGE
         usual = sorted((whole[at] for at in np.flatnonzero(is_usual)), key=lambda view: view.distance)
-        return [usual[at] for at in np.unique(np.linspace(0, len(usual) - 1, VIEWS).astype(int))]
+        return [usual[at] for at in np.linspace(0, len(usual) - 1, VIEWS).astype(int)]
 
 
 class ItemFinder:
@@ -96,9 +102,14 @@ class ItemFinder:
         parts = [parts_of(view.blob) for view in views]
         if len(set(map(len, parts))) > 1:
             parts = [[view.blob.box] for view in views]
-        boxes = [[as_box((box / np.tile(track.bounds[2:], 2)).round(4)) for box in each] for each in parts]
+        boxes = [[_trimmed(box, trim, track) for box in each] for trim, each in zip(TRIMS, parts, strict=True)]
         crops = [view.frame.crops(each, self.side) for view, each in zip(views, boxes, strict=True)]
         best, times = views[0].frame, (track.first_seen, track.last_seen)
         for box, *pictures in zip(boxes[0], *crops, strict=True):
             self.count += 1
             yield Item(best.path, self.count, best.number, best.seconds, best.time, *times, box, pictures)
+
+
+def _trimmed(box: np.ndarray, share: float, track: Track) -> Box:
+    """Less that share of each side, and as shares of the frame."""
+    return as_box(((box - share * OUTWARDS * np.tile(size(box), 2)) / np.tile(track.bounds[2:], 2)).round(4))
