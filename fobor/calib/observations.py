@@ -5,11 +5,12 @@ mirror image. So each class is judged by its own spacing, which is how far its p
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
-from fobor.inputs.datasets.crops import origin_of
+from fobor.head.whitening import class_means
+from fobor.inputs.datasets.crops import item_of, origin_of
 
 # Two photos are copies where they are closer than this share of their class's spacing. Separate photos seldom are, and
 # nor are those of a class's second look, which lie as far from one another as the rest do.
@@ -25,17 +26,26 @@ SIGNIFICANCE = 0.01
 
 
 def group_observations(
-    features: np.ndarray, labels: np.ndarray, names: Iterable[str], share: float = COPY_DISTANCE
+    features: np.ndarray, labels: np.ndarray, names: Collection[str], share: float = COPY_DISTANCE
 ) -> np.ndarray:
-    """As `group_copies`, but crops go by their origin, whatever their likeness and their class."""
+    """As `group_copies`, but crops go by their origin, whatever their likeness and their class.
+
+    Items can be copies of one another too, as when a few parts are sent down the belt again and again.
+    """
     origins = np.array([*map(origin_of, names)], str)
     _, firsts, numbers = np.unique(origins, return_index=True, return_inverse=True)
     groups, rest = firsts[numbers], np.flatnonzero(origins == "")
     groups[rest] = rest[group_copies(features[rest], labels[rest], share)]
+    if len(views := np.flatnonzero([bool(item_of(name)) for name in names])):
+        items, numbers = np.unique(groups[views], return_inverse=True)
+        means = class_means(features[views], numbers)
+        groups[views] = items[group_copies(means, labels[items], share, may_be_frames=False)][numbers]
     return groups
 
 
-def group_copies(features: np.ndarray, labels: np.ndarray, share: float = COPY_DISTANCE) -> np.ndarray:
+def group_copies(
+    features: np.ndarray, labels: np.ndarray, share: float = COPY_DISTANCE, may_be_frames: bool = True
+) -> np.ndarray:
     """For each photo, the row of the first photo of its observation. Give each class's rows in their files' order."""
     from scipy.sparse.csgraph import connected_components
 
@@ -43,7 +53,8 @@ def group_copies(features: np.ndarray, labels: np.ndarray, share: float = COPY_D
     for label in np.unique(labels):
         if len(members := np.flatnonzero(labels == label)) > 1:
             distances = pairwise_distances(features[members])
-            parts = connected_components(_copies(distances, share) | _consecutive_frames(distances), directed=False)[1]
+            links = _copies(distances, share) | (may_be_frames and _consecutive_frames(distances))
+            parts = connected_components(links, directed=False)[1]
             groups[members] = members[np.unique(parts, return_index=True)[1][parts]]
     return groups
 

@@ -214,3 +214,14 @@ def test_guessed_examples_are_learned_but_are_not_counted_as_a_measure():
     plain, taught = world.fit(training), world.fit(training + guessed)
     assert world.passing(taught, others[20:]) < world.passing(plain, others[20:])
     assert (taught.calibration.unknown_photos, taught.examples.sum()) == (0, 0)
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_parts_that_are_sent_down_the_belt_again_count_once(passes):
+    def filmed(world):
+        labels = np.arange(world.classes).repeat(12)
+        x = np.tile(world.photos(labels), (passes, 1))
+        return world.items(x + 0.1 * world.noise(len(x)), np.tile(labels, passes))
+
+    assert (world := World(4)).fit(filmed(world)).calibration.photos == 48
+    assert mean_passing(filmed) > 0.92

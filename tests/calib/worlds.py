@@ -1,5 +1,7 @@
 """Made-up features with the shapes that real sites have, for testing the fit with no encoder."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fobor.calib.calibration import Goal
@@ -42,6 +44,12 @@ class World:
         features = x.repeat(views, 0) + 0.3 * self.noise(len(rows)) * np.array([row.view for row in rows])[:, None]
         features = features.astype(np.float32)
         return Support.of(rows, {"global": features, "texture": features}, {})
+
+    def items(self, x, labels):
+        """Each row is an item in a clip, which has three views."""
+        support = self.support(x.repeat(3, 0) + 0.05 * self.noise(3 * len(x)), labels.repeat(3))
+        names = [f"clip-0123abcd#item{int(name) // 3}-{int(name) % 3}.png" for name in support.names]
+        return replace(support, names=np.array(names, object))
 
     def training(self, shots):
         labels = np.arange(self.classes).repeat(shots)
