@@ -8,6 +8,7 @@ import numpy as np
 from fobor.calib.observations import pairwise_distances
 from fobor.calib.support import TURNS, Entry, Role, Support
 from fobor.head.terms.kernel_ridge import MAX_ANCHORS
+from fobor.inputs.datasets.crops import origin_of
 
 TRIED_PHOTOS = 24
 # A turn is of use if it takes a photo no more than this many times further from the rest of its class. The ratio is
@@ -23,7 +24,8 @@ def useful_turns(
     There are none for a support set that would then have more rows than the head keeps anchors.
     """
     photos = support[support.photos(Role.TRAINING)]
-    sample = [entry for entry in sample if (photos.labels == entry.label).sum() > 1]
+    origins = _origins(photos)
+    sample = [entry for entry in sample if len(set(origins[photos.labels == entry.label])) > 1]
     if not sample or len(support) + len(TURNS) * len(photos) > MAX_ANCHORS:
         return ()
     upright = _distances_from_class(encode(sample), photos)
@@ -37,6 +39,11 @@ def useful_turns(
 
 def _distances_from_class(rows: Support, photos: Support) -> np.ndarray:
     """In each space of whole photos, from each row to the nearest other photo of its class. [spaces, N]."""
-    others = (rows.labels[:, None] == photos.labels) & (rows.keys[:, None] != photos.keys)
+    others = (rows.labels[:, None] == photos.labels) & (_origins(rows)[:, None] != _origins(photos))
     distances = [pairwise_distances(x, photos.spaces[name]) for name, x in rows.spaces.items() if x.ndim == 2]
     return np.min(distances, -1, where=others, initial=np.inf) + 1e-9
+
+
+def _origins(rows: Support) -> np.ndarray:
+    """The views of one item are as one photo. They lie so close together that any turn would seem to take it far."""
+    return np.array([origin_of(name) or key for name, key in zip(rows.names, rows.keys, strict=True)])

@@ -25,3 +25,15 @@ def test_a_turn_is_used_if_it_leaves_photos_like_their_class(shots, harmless, ex
         return Support.of(entries, {"global": x.astype(np.float32)}, {})
 
     assert useful_turns(support, sample, encode) == expected
+
+
+def test_the_other_views_of_an_item_are_not_its_neighbours():
+    world = World(2)
+    support = world.items(world.photos(labels := np.arange(2).repeat(8)), labels)
+    plain = support[support.views == 0]
+
+    def encode(entries):
+        x = plain.spaces["global"]
+        return Support.of(entries, {"global": 2 * world.centres[plain.labels] - x if entries[0].view else x}, {})
+
+    assert useful_turns(support, [*map(Entry, plain.keys, plain.names, plain.labels, strict=True)], encode) == TURNS
