@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import batched
+from itertools import batched, chain, tee
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -33,7 +33,7 @@ from fobor.runtime.results import DecisionRule, Result
 from fobor.system.files import PathLike
 from fobor.system.machine import cause_of
 from fobor.system.progress import log
-from fobor.system.streams import as_they_come, in_order
+from fobor.system.streams import as_they_come, in_order, threaded_map
 
 # After a changed bundle has failed to load, it is tried again as soon as one of its files changes, or after a pause.
 # The pause doubles, since each try copies the bundle.
@@ -262,11 +262,16 @@ class Detector:
         each of those, photo by photo. A box is left, top, right and bottom, in pixels or as shares of the photo.
         """
         if boxes is not None:
-            checked, taken = list(map(as_box, boxes)), self._taken(as_many(photos), True, bgr)
-            parts = [(path, crop) for path, photo in taken if checked for crop in self.crops(photo, checked)]
-            results = self.predict([crop for _, crop in parts], bgr=False)
-            return [replace(result, path=path) for (path, _), result in zip(parts, results, strict=True)]
+            return self._predict_boxes(as_many(photos), checked, bgr) if (checked := [*map(as_box, boxes)]) else []
         return [result for scored in self.score(photos, bgr=bgr) for result in self.results(scored)]
+
+    def _predict_boxes(self, photos: Iterable[Source], boxes: list[Box], bgr: bool | None) -> list[Result]:
+        """Several photos are decoded at a time, while the crops of earlier ones are scored."""
+        named, sources = tee(self._taken(photos, isinstance(photos, list | tuple), bgr))
+        cut = threaded_map(lambda photo: self.crops(photo[1], boxes), sources, self.pool.size, self.pool.size)
+        results = chain.from_iterable(map(self.results, self.score(chain.from_iterable(cut), settled=True, bgr=False)))
+        paths = (path for path, _ in named for _ in boxes)
+        return [replace(result, path=path) for result, path in zip(results, paths, strict=True)]
 
     def crops(self, photo: Source, boxes: Sequence[Box]) -> list[Any]:
         """Those parts of a photo, to be scored as photos. One that can't be had is a Failure, which gets an error."""

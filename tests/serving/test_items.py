@@ -73,6 +73,8 @@ def test_resuming_adds_only_the_missing_items_and_files_the_earlier_crops(stored
     if suffix != ".parquet":
         output.write_bytes(b"".join(output.read_bytes().splitlines(True)[:-1]))
     summary = fobor.serve_batch(stored, clip, output, items=True, resume=True, sort_into=tmp_path / "sorted")
+    # Timing decides which views share a batch, and the head's last float32 bit follows the batch's size.
+    whole = [row | {"score": pytest.approx(row["score"], abs=1e-6)} for row in whole]
     assert (list(read_rows(output)), summary.verdicts.total()) == (whole, 3)
     crops = sorted((tmp_path / "sorted").rglob("*.jpg"), key=lambda path: path.name)
     assert [path.name.split("-")[2] for path in crops] == ["item1", "item2", "item3"]
@@ -139,6 +141,16 @@ def test_a_box_scores_as_its_crop_does_in_shares_or_pixels_and_the_photo_is_deco
         "the box holds no pixel of the photo",
         "no such file",
     )
+
+
+def test_the_boxes_of_a_camera_that_reuses_its_buffer_are_each_frames_own(stored):
+    def frames():
+        buffer = np.hstack(PICTURES)
+        for turn in range(3):
+            buffer[:] = np.roll(np.hstack(PICTURES), -48 * turn, 1)
+            yield buffer
+
+    assert answers(stored.predict(frames(), boxes=[(0, 0, 48, 48)])) == answers(stored.predict(PICTURES))
 
 
 @pytest.mark.parametrize("box", [(0, 0, 1), (30, 30, 10, 10), (0, 0, float("nan"), 1), "wide", 5])
