@@ -103,6 +103,7 @@ def test_an_item_that_stops_in_view_is_decided_without_waiting_for_the_belt():
 def test_crops_come_from_the_full_frame_and_not_the_small_one(tmp_path):
     (item,) = read_items(str(write_film(tmp_path / "a.mp4", THREE[:1], 1.6, height=576, width=1024)), 224)
     assert item.views[0].shape[:2] == pytest.approx((173, 173), abs=10)
+    assert [len(view) / len(item.views[0]) for view in item.views] == pytest.approx([1, 0.88, 0.76], abs=0.04)
 
 
 @pytest.mark.parametrize(("name", "count"), [("fruit", 4), ("bolt", 1)])
