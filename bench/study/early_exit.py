@@ -22,6 +22,7 @@ from fobor.bundle.bundle import Bundle
 from fobor.calib import early_exit, fit
 from fobor.calib.calibration import DEFAULT_ACCEPT, Goal, Scores
 from fobor.calib.cross_validation import terms_of
+from fobor.calib.fusion import fit_fusion
 from fobor.calib.metrics import auroc
 from fobor.calib.support import Entry, Role, Support
 from fobor.calib.threshold import fit_threshold
@@ -29,15 +30,17 @@ from fobor.head.forward import Head, decide
 from fobor.head.ops import NUMPY
 from fobor.head.spec import UNKNOWN
 from fobor.head.tensors import EarlyExit
+from fobor.head.terms import SCOUT, SCOUT_PRIOR, TERMS
 from fobor.system.files import file_digest
 from fobor.teaching.encoding import BundleEncoder, store_of, support_of
 
 # The scout's share of the large encoder's time.
 SCOUT_COST = 0.13
 NUMBERS = {
-    "STAND_INS_BELOW": (0.75, 0.85, 0.95),
-    "LACK_WEIGHT": (1, 1.5, 2),
-    "FEW_CLASSES": (1, 2, 3),
+    "SCOUT_PRIOR": (0.25, 1),
+    "STAND_INS_BELOW": (0.5, 0.7, 0.85),
+    "LACK_WEIGHT": (1, 1.5),
+    "FEW_CLASSES": (1, 2),
     "LEAST_LEAD": (1, 1.5),
 }
 # The classes, or None for all, and the shots of each kind of draw.
@@ -72,7 +75,8 @@ class Draw:
 
     def figures(self) -> np.ndarray:
         """The changes in AUROC, known pass, unknown pass and accuracy, and then the rate."""
-        head = replace(self.head, exit=early_exit.fit_early_exit(self.head, *self.evidence))
+        head = replace(self.head, fusion=fit_fusion(self.head, *self.evidence))
+        head = replace(head, exit=early_exit.fit_early_exit(head, *self.evidence))
         held_out, test = (decide(NUMPY, terms, head) for terms in (self.evidence[0], self.terms))
         scores, known = Scores(test.terms.sum(1), test.class_logits, np.ones(0)), self.truth != UNKNOWN
         passes = scores.values >= fit_threshold(held_out.terms.sum(1), DEFAULT_ACCEPT)
@@ -114,7 +118,9 @@ def main(folder: Path, bundles: Path, names: str, seeds: int) -> None:
     draws = [draws_of(Task(folder / name), bundles / f"{name}.bundle", seeds) for name in names.split(",")]
 
     def measured(numbers: dict[str, float]) -> np.ndarray:
-        with patch.dict(vars(early_exit), numbers):
+        prior = numbers.get("SCOUT_PRIOR", SCOUT_PRIOR)
+        terms = {name: replace(term, prior=prior) for name, term in TERMS.items() if name.startswith(SCOUT)}
+        with patch.dict(vars(early_exit), numbers), patch.dict(TERMS, terms):
             return np.array([[draw.figures() for draw in own] for own in draws])  # [tasks, draws, figures]
 
     print("| draws | AUROC | known pass | unknown pass | accuracy | rate |\n" + "|---" * 6 + "|")

@@ -17,7 +17,7 @@ from fobor.head.ops import NUMPY
 from fobor.head.tensors import EarlyExit, Fusion
 
 # The bar starts above this share of the stand-ins.
-STAND_INS_BELOW = 0.85
+STAND_INS_BELOW = 0.7
 # It rises by this many times what the scout lacks of the whole head's distance from the stand-ins. A large lack marks
 # a task whose differences are too fine for the scout, and there real unknowns come nearer than other classes do.
 LACK_WEIGHT = 1.5
