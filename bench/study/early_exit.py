@@ -34,8 +34,6 @@ from fobor.head.terms import SCOUT, SCOUT_PRIOR, TERMS
 from fobor.system.files import file_digest
 from fobor.teaching.encoding import BundleEncoder, store_of, support_of
 
-# The scout's share of the large encoder's time.
-SCOUT_COST = 0.13
 NUMBERS = {
     "SCOUT_PRIOR": (0.25, 1),
     "STAND_INS_BELOW": (0.5, 0.7, 0.85),
@@ -45,6 +43,11 @@ NUMBERS = {
 }
 # The classes, or None for all, and the shots of each kind of draw.
 SHAPES = ((None, 16), (None, 8), (None, 4), (2, 16), (3, 16), (4, 16))
+
+
+def closed_exit(head: Head, *_: np.ndarray) -> EarlyExit:
+    """No photo leaves by it, but the fit keeps the scout's terms."""
+    return EarlyExit(**vars(head.fusion), least_score=np.array([np.inf]), least_lead=np.array([np.inf]))
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,9 @@ class Draw:
         keys = [key for own in photos for key in choose(own, min(shots, len(own)))]
         support = support[np.isin(support.keys, keys) | (support.labels == UNKNOWN)].of_classes(kept)
         head, test, names = head.of_classes(kept), test.of_classes(kept), tuple(map(str, kept))
-        terms = tuple(name for name in head.spec.terms if name not in head.scout_terms)
         sides = []
-        for each in (replace(head, spec=replace(head.spec, terms=terms)), head):
-            with patch.object(fit, "fit_early_exit", return_value=EarlyExit()) as spy:
+        for each in (head.without_scout(), head):
+            with patch.object(fit, "fit_early_exit", side_effect=closed_exit) as spy:
                 fitted = fit.fit(support, each, names, Goal()).head
             sides.append(cls(fitted, spy.call_args.args[1:], terms_of(fitted, test), test.labels, np.zeros(5)))
         return replace(sides[1], plain=sides[0].figures())
@@ -77,13 +79,15 @@ class Draw:
         """The changes in AUROC, known pass, unknown pass and accuracy, and then the rate."""
         head = replace(self.head, fusion=fit_fusion(self.head, *self.evidence))
         head = replace(head, exit=early_exit.fit_early_exit(head, *self.evidence))
+        if head.scout_terms and not head.exits_early:
+            return np.array([0, 0, 0, 0, 1])
         held_out, test = (decide(NUMPY, terms, head) for terms in (self.evidence[0], self.terms))
         scores, known = Scores(test.terms.sum(1), test.class_logits, np.ones(0)), self.truth != UNKNOWN
         passes = scores.values >= fit_threshold(held_out.terms.sum(1), DEFAULT_ACCEPT)
         shares = passes[known], passes[~known], (scores.labels == self.truth)[known]
         percents = 100 * np.array([auroc(scores.values[known], scores.values[~known]), *map(np.mean, shares)])
         stay = test.terms[known][:, ~np.isin(head.spec.terms, head.scout_terms)].any(1).mean()
-        return np.append(percents - self.plain[:4], 1 / (SCOUT_COST + stay))
+        return np.append(percents - self.plain[:4], 1 / (early_exit.SCOUT_COST + stay))
 
 
 def draws_of(task: Task, folder: Path, seeds: int) -> list[Draw]:

@@ -12,7 +12,7 @@ import numpy as np
 from fobor.calib.calibration import DEFAULT_ACCEPT
 from fobor.calib.fusion import fit_fusion
 from fobor.calib.threshold import photos_needed
-from fobor.head.forward import Head, fuse
+from fobor.head.forward import Head, fuse, leaves
 from fobor.head.ops import NUMPY
 from fobor.head.tensors import EarlyExit, Fusion
 
@@ -27,10 +27,12 @@ FEW_CLASSES = 2.0
 LEAST_LEAD = 1.0
 # The lowest known photos always get the whole head, so that the threshold is set among its scores.
 MOST_LEAVING = 0.9
+# The scout takes this share of the large encoder's time, so it saves none unless more of the known photos leave.
+SCOUT_COST = 0.13
 
 
 def fit_early_exit(head: Head, terms: np.ndarray, labels: np.ndarray, unknown: np.ndarray) -> EarlyExit:
-    """`head` has its fusion. The rest are as for `fit_fusion`. With too little to go by, no photo leaves early."""
+    """`head` has its fusion. The rest are as for `fit_fusion`. It is empty where the scout would not pay."""
     columns = np.isin(head.spec.terms, head.scout_terms)
     if not columns.any() or head.spec.classes < 2 or len(labels) < photos_needed(DEFAULT_ACCEPT):
         return EarlyExit()
@@ -56,13 +58,14 @@ def fit_early_exit(head: Head, terms: np.ndarray, labels: np.ndarray, unknown: n
     centres, weights = np.zeros_like(head.fusion.centres), np.zeros_like(head.fusion.weights)
     weights[columns] = slope * fusion.weights
     centres[columns] = fusion.centres - offset / weights[:, 0].sum()
-    return EarlyExit(
+    bars = EarlyExit(
         centres,
         weights,
         sharpness=(fusion.sharpness / slope).astype(np.float32),
         least_score=np.array([slope * least + offset], np.float32),
         least_lead=(LEAST_LEAD * deviation * fusion.sharpness).astype(np.float32),
     )
+    return bars if leaves(NUMPY, fuse(NUMPY, terms, bars), bars).mean() > SCOUT_COST else EarlyExit()
 
 
 def _totals(terms: np.ndarray, fusion: Fusion, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

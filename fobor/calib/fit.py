@@ -155,10 +155,18 @@ def _cross_validate(
         rows, terms = validation.held_out_terms(head, weights)
     known &= (validation.leads & (say > 0) & (keep_outliers | ~outliers))[rows]
     if not keep_head:
-        evidence = terms[known], labels[known], terms[support.roles[rows] == Role.UNKNOWN]
-        head = replace(fit_spaces(head, support, weights), fusion=fit_fusion(head, *evidence))
+        examples = support.roles[rows] == Role.UNKNOWN
+
+        def fused(head: Head) -> Head:
+            return replace(head, fusion=fit_fusion(head, terms[known], labels[known], terms[examples]))
+
+        head = fused(head)
         if validation.can_hold_out:
-            head = replace(head, exit=fit_early_exit(head, *evidence))
+            head = replace(head, exit=fit_early_exit(head, terms[known], labels[known], terms[examples]))
+        if head.scout_terms and not head.exits_early:  # The served graph then leaves the scout out.
+            terms = terms[:, ~np.isin(head.spec.terms, head.scout_terms)]
+            head = fused(head.without_scout())
+        head = fit_spaces(head, support, weights)
     return head, _HeldOut(rows, terms, known), outliers
 
 

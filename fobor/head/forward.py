@@ -60,6 +60,11 @@ class Head:
     def text_rows(self) -> np.ndarray:
         return np.arange(self.spec.classes) if self.model.text_rows is None else self.model.text_rows
 
+    def without_scout(self) -> Head:
+        """A head to be fitted on the large encoder's features alone."""
+        terms = tuple(name for name in self.spec.terms if not name.startswith(SCOUT))
+        return Head(replace(self.spec, terms=terms), self.model)
+
     def has_text(self, term: Term) -> np.ndarray:
         """A mask of the classes that have the text that a term asks. A taught class has at most a plain prompt."""
         texts = self.model.frozen if "frozen" in term.needs else self.model.text

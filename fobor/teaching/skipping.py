@@ -47,12 +47,25 @@ def add_skipping(graph: onnx.GraphProto, early: onnx.GraphProto) -> None:
         node("Cast", ["most"], ["any"], to=onnx.TensorProto.BOOL),
         node("If", ["any"], outputs, then_branch=branch("some", some_stay), else_branch=branch("none", all_leave)),
     ]
-    nodes = onnx.GraphProto(node=[*first, *early.node, *choice]).node  # this copies them
-    del graph.node[:]
-    graph.node.extend(nodes)
+    _set_nodes(graph, [*first, *early.node, *choice])
     stored = {tensor.name for tensor in graph.initializer}
     graph.initializer.extend(tensor for tensor in early.initializer if tensor.name not in stored)
     graph.initializer.append(numpy_helper.from_array(np.array(1, np.float32), "one"))
+
+
+def prune(graph: onnx.GraphProto) -> None:
+    """Take out the nodes and weights that no output depends on, such as those of a scout that the head does not use."""
+    _set_nodes(graph, _needed(graph.node, (value.name for value in graph.output)))
+    used = {name for node in graph.node for name in node.input}
+    for place in reversed(range(len(graph.initializer))):
+        if graph.initializer[place].name not in used:
+            del graph.initializer[place]
+
+
+def _set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    copies = deepcopy(nodes)  # some of them belong to the graph
+    del graph.node[:]
+    graph.node.extend(copies)
 
 
 def _needed(

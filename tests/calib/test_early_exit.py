@@ -41,12 +41,15 @@ def test_most_known_photos_leave_and_the_promise_holds(seed):
     assert world.leaving(fitted, world.photos(8 + np.arange(400) % 8)) == 0
 
 
-def test_a_weak_scout_passes_few_photos_and_names_them_rightly():
+def test_a_scout_too_weak_to_save_time_is_left_out():
     world = ScoutedWorld(8, blur=2.5)
     fitted = world.fit(world.training(16))
-    assert world.leaving(fitted, world.new_known()) < 0.1
-    served, whole = world.both_scores(fitted, world.new_known())
-    assert np.mean(served.labels != whole.labels) < 0.005
+    assert (fitted.head.exits_early, fitted.head.scout_terms, "scout_global" in fitted.head.spaces) == (
+        False,
+        (),
+        False,
+    )
+    assert world.passing(fitted, world.new_known()) > 0.9
 
 
 def test_a_photo_that_leaves_scores_about_as_the_whole_head_would():

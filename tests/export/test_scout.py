@@ -86,6 +86,15 @@ def test_the_large_encoder_sees_only_the_photos_that_stay(export, tmp_path):
     assert batch_sizes(photos[leaves]) == set()
 
 
+def test_the_graph_runs_no_scout_for_a_head_that_has_no_use_for_one(export, tmp_path):
+    folder = shutil.copytree(export().folder, tmp_path / "bundle")
+    bundle = fobor.teach(folder, forget=[f"class {label}" for label in range(1, CLASSES)], force=True).bundle
+    weights = onnx.load(bundle.path(GRAPH), load_external_data=False).graph.initializer
+    assert not [tensor.name for tensor in weights if "scout" in tensor.name]
+    with fobor.Detector.load(folder) as detector:
+        assert detector.predict(class_photo(0, 3, 42, 32))[0].verdict == "known"
+
+
 def test_a_photo_that_leaves_is_known_and_has_only_the_scouts_terms(export):
     photos, features, leaves = photos_of(bundle := export())
     head, labels = bundle.head(), np.arange(40) % 8
