@@ -6,7 +6,6 @@ that depends on the CPU and on the release, while its matrix products add in one
 a rounding is written as a product.
 """
 
-from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -15,11 +14,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fobor.bundle.bundle import SPELLED_NORM, SPELLED_SOFTMAX
+from fobor.bundle.graphs import needed, set_nodes
 
 
 def order_sums(graph: onnx.GraphProto) -> None:
     """Changes the graph in place. What it computes stays the same, but for rounding."""
-    if not (sensitive := set(_before_rounding(graph))):
+    rounded = (node.output[0] for node in graph.node if node.op_type == "QuantizeLinear")
+    if not (sensitive := {node.output[0] for node in needed(graph.node, rounded)}):
         return
     writer = _Writer(graph)
     for node in graph.node:
@@ -27,18 +28,7 @@ def order_sums(graph: onnx.GraphProto) -> None:
             writer.nodes[-1].output[0] = node.output[0]
         else:
             writer.nodes.append(node)
-    rewritten = onnx.GraphProto(node=writer.nodes)  # this copies them
-    del graph.node[:]
-    graph.node.extend(rewritten.node)
-
-
-def _before_rounding(graph: onnx.GraphProto) -> Iterator[str]:
-    """The values that some rounding to int8 depends on."""
-    needed = set[str]()
-    for node in reversed(graph.node):
-        if node.op_type == "QuantizeLinear" or needed.intersection(node.output):
-            needed.update(node.input)
-            yield from node.output
+    set_nodes(graph, writer.nodes)
 
 
 class _Writer:

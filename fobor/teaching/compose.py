@@ -9,11 +9,11 @@ from safetensors.numpy import save
 
 from fobor.bundle import bundle as files
 from fobor.bundle.bundle import INPUT, SERVED
+from fobor.bundle.graphs import prune
 from fobor.head.forward import Head, forward_early
 from fobor.head.spec import Arrays
-from fobor.head.terms import SCOUT
 from fobor.head.tracing import trace
-from fobor.teaching.skipping import EARLY, add_skipping, prune
+from fobor.teaching.skipping import EARLY, add_skipping
 
 
 def compose(folder: Path, encoder: Path, head: Head, pictures: np.ndarray, features: Arrays) -> None:
@@ -31,8 +31,7 @@ def compose(folder: Path, encoder: Path, head: Head, pictures: np.ndarray, featu
     if head.exits_early:
         early = trace(head, features, forward_early, EARLY)
         add_skipping(whole.graph, _pointing_into(folder / files.HEAD_WEIGHTS, early))
-    elif any(name.startswith(SCOUT) for name in features):
-        prune(whole.graph)
+    prune(whole.graph)
     (folder / files.GRAPH).write_bytes(whole.SerializeToString())
 
     outputs = head(features)

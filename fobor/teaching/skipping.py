@@ -3,7 +3,6 @@
 It gives what the plain graph gives, and takes less time. The choice is ONNX's own If, so every runtime makes it.
 """
 
-from collections.abc import Collection, Iterable
 from copy import deepcopy
 
 import numpy as np
@@ -11,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fobor.bundle.bundle import INPUT
+from fobor.bundle.graphs import needed, set_nodes
 from fobor.head.forward import LEAVES
 from fobor.head.terms import SCOUT
 
@@ -21,7 +21,7 @@ def add_skipping(graph: onnx.GraphProto, early: onnx.GraphProto) -> None:
     """Change `graph` in place. `early` is the trace of `forward_early`, whose names start with `EARLY`."""
     outputs = [value.name for value in graph.output]
     scouted = [value.name for value in early.input if value.name.startswith(SCOUT)]
-    first, rest = _needed(graph.node, scouted), deepcopy(_needed(graph.node, outputs, given=scouted))
+    first, rest = needed(graph.node, scouted), deepcopy(needed(graph.node, outputs, given=scouted))
     # Both parts start from the pixels, and the second works on fewer photos, so it has its own copy of what they share.
     taken = {INPUT, *outputs, *(name for node in first for name in node.output)}
     for each in rest:
@@ -47,34 +47,7 @@ def add_skipping(graph: onnx.GraphProto, early: onnx.GraphProto) -> None:
         node("Cast", ["most"], ["any"], to=onnx.TensorProto.BOOL),
         node("If", ["any"], outputs, then_branch=branch("some", some_stay), else_branch=branch("none", all_leave)),
     ]
-    _set_nodes(graph, [*first, *early.node, *choice])
+    set_nodes(graph, [*first, *early.node, *choice])
     stored = {tensor.name for tensor in graph.initializer}
     graph.initializer.extend(tensor for tensor in early.initializer if tensor.name not in stored)
     graph.initializer.append(numpy_helper.from_array(np.array(1, np.float32), "one"))
-
-
-def prune(graph: onnx.GraphProto) -> None:
-    """Take out the nodes and weights that no output depends on, such as those of a scout that the head does not use."""
-    _set_nodes(graph, _needed(graph.node, (value.name for value in graph.output)))
-    used = {name for node in graph.node for name in node.input}
-    for place in reversed(range(len(graph.initializer))):
-        if graph.initializer[place].name not in used:
-            del graph.initializer[place]
-
-
-def _set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    copies = deepcopy(nodes)  # some of them belong to the graph
-    del graph.node[:]
-    graph.node.extend(copies)
-
-
-def _needed(
-    nodes: Iterable[onnx.NodeProto], results: Iterable[str], given: Collection[str] = ()
-) -> list[onnx.NodeProto]:
-    """The nodes that those results depend on, in order, where some values are `given`."""
-    wanted, found = set(results), []
-    for node in reversed(list(nodes)):
-        if wanted.intersection(node.output):
-            wanted.update(name for name in node.input if name not in given)
-            found.append(node)
-    return found[::-1]

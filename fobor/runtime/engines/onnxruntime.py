@@ -39,6 +39,8 @@ def with_half_products(path: Path) -> bytes:
     """
     import onnx
 
+    from fobor.bundle.graphs import set_nodes
+
     def cast(source: str, target: str, to: int) -> onnx.NodeProto:
         return onnx.helper.make_node("Cast", [source], [target], to=to)
 
@@ -54,7 +56,7 @@ def with_half_products(path: Path) -> bytes:
                 nodes += [node, cast(node.output[0], result, onnx.TensorProto.FLOAT)]
             else:
                 nodes.append(node)
-        graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+        set_nodes(graph, nodes)
 
     model = onnx.load(path, load_external_data=False)
     convert(model.graph)
