@@ -5,17 +5,17 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fobor.errors import choose
 from fobor.network.backbones import FAMILIES
 from fobor.network.backbones.base import Features
+from fobor.network.normalising import Normalise
 from fobor.network.precision import to_half, to_int8
 from fobor.network.scout import SCOUT_OUTPUTS, Scout
 from fobor.network.transformer import unit
-from fobor.network.views import Augmentation, Views, resampling
+from fobor.network.views import Augmentation, Views
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,6 @@ def empty_parameters() -> Iterator[None]:
 class Encoder(nn.Module):
     """uint8 [B, side, side, 3] -> the spec's outputs in float32, each [B, views, ...]."""
 
-    mean: Tensor
-    gain: Tensor
-    reduce: Tensor | None
-
     def __init__(self, spec: EncoderSpec, weights: dict[str, Tensor]) -> None:
         """`weights` are the backbone's."""
         super().__init__()
@@ -75,13 +71,7 @@ class Encoder(nn.Module):
         if spec.half:
             to_half(self.backbone)
         self.views = Views(spec.views, spec.size, spec.margin) if spec.views else None
-        # A whole row of each, since ONNX Runtime keeps the channels last and is slow to repeat three values.
-        mean, std = (
-            255 * torch.tensor(x).view(3, 1, 1).repeat(1, 1, spec.reduced or spec.size) for x in (spec.mean, spec.std)
-        )
-        self.register_buffer("mean", mean)
-        self.register_buffer("gain", 1 / std)
-        self.register_buffer("reduce", resampling(spec.size, spec.reduced) if spec.reduced else None)
+        self.normalise = Normalise(spec.size, spec.reduced or spec.size, spec.mean, spec.std)
         self.requires_grad_(False).eval()
 
     def forward(self, pixels: Tensor) -> Features:
@@ -89,9 +79,7 @@ class Encoder(nn.Module):
         if self.views:
             images = self.views(images)
         features = self.backbone.scout.features(images) if SCOUT_OUTPUTS[0] in self.spec.outputs else {}
-        if self.reduce is not None:
-            images = ((images @ self.reduce).mT @ self.reduce).mT
-        images = (images - self.mean) * self.gain
+        images = self.normalise(images)
         features |= self.backbone(images.half() if self.spec.half else images, self.spec.outputs)
         features = {name: features[name].float() for name in self.spec.outputs}
         features |= {name: unit(features[name]) for name in ("patches", "tokens") if name in features}

@@ -50,11 +50,6 @@ class Augmentation:
         return (1 + self.brightness) * to_yiq.inverse() @ torch.block_diag(torch.ones(1, 1), chroma) @ to_yiq
 
 
-def resampling(size: int, reduced: int) -> Tensor:
-    """An antialiased resize of one axis as a matrix, since TensorRT has no such operator. [size, reduced]."""
-    return F.interpolate(torch.eye(size)[None, None], (size, reduced), mode="bicubic", antialias=True)[0, 0]
-
-
 def _rotation(radians: float) -> Tensor:
     return torch.tensor([[math.cos(radians), -math.sin(radians)], [math.sin(radians), math.cos(radians)]])
 
