@@ -71,12 +71,12 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
         width = final.shape[1]
         spec = replace(spec, ash=max(1, width - round(width * options.ash / 100)))
     outputs = (*shipped_outputs(manifest.encoder), *(["tokens"] if inspects else []))
-    # On a GPU a whole batch takes hardly longer than a part of one, and a map of defects needs the large encoder.
-    has_scout = manifest.scout is not None and not (options.no_scout or on_gpu or inspects)
-    check(manifest.scout is not None or not options.no_scout, "this model has no scout. Leave out --no-scout.")
-    outputs += SCOUT_OUTPUTS if has_scout else ()
     scores = _scores(options, tensors, outputs, spec.classes)
-    heads = tuple(unfitted_head(score, spec, tensors, outputs) for score in scores)
+    # On a GPU a whole batch takes hardly longer than a part of one, and a map of defects needs the large encoder.
+    scout = manifest.scout if SCORES[scores[0]].weighted and not (on_gpu or inspects) else None
+    check(bool(scout) or not options.no_scout, "this bundle has no scout in any case. Leave out --no-scout.")
+    scout = None if options.no_scout else scout
+    heads = tuple(unfitted_head(score, spec, tensors, outputs + (SCOUT_OUTPUTS if scout else ())) for score in scores)
     _check_effects(options, heads[0], manifest.encoder.family, manifest.backbone)
 
     # The default score keeps the patches even where no term reads them, for `explain`.
@@ -88,8 +88,8 @@ def make_plan(model: Model, options: ExportOptions, inspects: bool = False) -> P
         margin=preprocessing.margin,
         views=draw_views(manifest.seed) if options.tta else (),
     )
-    if manifest.scout and has_scout and heads[0].learns:
-        encoder, weights = with_scout(encoder, weights, manifest.scout, model.scout_weights())
+    if scout:
+        encoder, weights = with_scout(encoder, weights, scout, model.scout_weights())
     # Only a weighted score is refitted to merged features, and fp32 is the model that the others are compared with.
     may_merge = (
         encoder.family in MERGING_FAMILIES
@@ -114,7 +114,7 @@ def with_scout(
     encoder: EncoderSpec, weights: dict[str, Tensor], options: dict[str, Any], own: dict[str, Tensor]
 ) -> tuple[EncoderSpec, dict[str, Tensor]]:
     """The encoder and its weights, with a scout that has these `options` and its `own` weights."""
-    outputs = tuple(dict.fromkeys(encoder.outputs + SCOUT_OUTPUTS))
+    outputs = encoder.outputs + SCOUT_OUTPUTS
     return replace(encoder, scout=options, outputs=outputs), weights | {f"scout.{name}": x for name, x in own.items()}
 
 

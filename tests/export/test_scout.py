@@ -175,6 +175,7 @@ def test_the_stored_scout_is_dinov2_on_a_reduced_photo(tiny_clip, task, tmp_path
     assert F.cosine_similarity(ours, published((reduced - mean) / std)).item() > 0.9999
 
 
-def test_leaving_out_a_scout_that_is_not_there_is_an_error(model, tmp_path):
-    with pytest.raises(FoborError, match="has no scout"):
-        fobor.export_bundle(model, tmp_path / "bundle", no_scout=True)
+def test_leaving_out_a_scout_that_is_not_there_is_an_error(model, scouted, tmp_path):
+    for folder, options in ((model, {}), (scouted, {"target": "gpu"}), (scouted, {"score": "mcm"})):
+        with pytest.raises(FoborError, match="has no scout"):
+            fobor.export_bundle(folder, tmp_path / "bundle", no_scout=True, **options)
