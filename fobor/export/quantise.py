@@ -26,7 +26,7 @@ FLOOR = 0.8
 # A GPU's bundle keeps to them too, since it must also be right on a CPU.
 WEIGHT_LIMIT = 63
 # The patch embedding is under 1% of the work, and in int8 most of the error. Swin's position network sees no photo.
-LEFT_FLOAT = re.compile(r"\bembed$|patch_embed|cpb_mlp")
+LEFT_FLOAT = re.compile(r"^(scout\.)?embed$|patch_embed|cpb_mlp")
 # The layer of a block whose last outputs take up another's gain and shift. Attention only averages the values.
 FOLDED_INTO = {"qkv": "norm1", "up": "norm2", "out": "qkv"}
 
