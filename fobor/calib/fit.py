@@ -156,16 +156,12 @@ def _cross_validate(
     known &= (validation.leads & (say > 0) & (keep_outliers | ~outliers))[rows]
     if not keep_head:
         examples = support.roles[rows] == Role.UNKNOWN
-
-        def fused(head: Head) -> Head:
-            return replace(head, fusion=fit_fusion(head, terms[known], labels[known], terms[examples]))
-
-        head = fused(head)
+        head = replace(head, fusion=fit_fusion(head, terms[known], labels[known], terms[examples]))
         if validation.can_hold_out:
             head = replace(head, exit=fit_early_exit(head, terms[known], labels[known], terms[examples]))
         if head.scout_terms and not head.exits_early:  # The served graph then leaves the scout out.
-            terms = terms[:, ~np.isin(head.spec.terms, head.scout_terms)]
-            head = fused(head.without_scout())
+            terms, head = terms[:, ~np.isin(head.spec.terms, head.scout_terms)], head.without_scout()
+            head = replace(head, fusion=fit_fusion(head, terms[known], labels[known], terms[examples]))
         head = fit_spaces(head, support, weights)
     return head, _HeldOut(rows, terms, known), outliers
 

@@ -46,4 +46,4 @@ def _distances_from_class(rows: Support, photos: Support) -> np.ndarray:
 
 def _origins(rows: Support) -> np.ndarray:
     """The views of one item are as one photo. They lie so close together that any turn would seem to take it far."""
-    return np.array([origin_of(name) or key for name, key in zip(rows.names, rows.keys, strict=True)])
+    return np.array([*map(origin_of, rows.names, rows.keys, strict=True)])

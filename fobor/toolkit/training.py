@@ -86,8 +86,8 @@ def train(data: PathLike, output: PathLike, **keywords: Any) -> Model:
                 sample = with_folds(sample, feed.fill(), settings.folds)
                 job = digest(feed.store.id, sample, words, options.method, settings, options.seed)
                 texts |= tuned_texts(tuner, feed, sample, job)
-                folds = {_origin(shot): shot.fold for shot in sample}
-                shots = [replace(shot, fold=folds.get(_origin(shot), -1)) for shot in shots]
+                folds = {origin_of(shot.name, shot.key): shot.fold for shot in sample}
+                shots = [replace(shot, fold=folds.get(origin_of(shot.name, shot.key), -1)) for shot in shots]
         save_weights(texts, folder / TEXTS)
         manifest = ModelManifest(
             classes,
@@ -110,13 +110,9 @@ def tuning_sample(shots: list[Shot], most: int) -> list[Shot]:
     """The first `most` shots of each class that differ in origin, or with 0, all. Keys order them, so at random."""
     by_class: defaultdict[int, dict[str, Shot]] = defaultdict(dict)
     for shot in shots:
-        by_class[shot.label].setdefault(_origin(shot), shot)
+        by_class[shot.label].setdefault(origin_of(shot.name, shot.key), shot)
     chosen = {shot for members in by_class.values() for shot in [*members.values()][:most]}
     return [shot for shot in shots if shot in chosen or not most]
-
-
-def _origin(shot: Shot) -> str:
-    return origin_of(shot.name) or shot.key
 
 
 def _feed(pretrained: Pretrained, photos: ShotFiles, sample: list[Shot], tuner: Tuner) -> FeatureFeed:

@@ -29,9 +29,9 @@ SECTION = "crops"
 ORIGIN = re.compile(r"-([0-9a-f]{8}#(?:item\d+|box))-\d+\.png$")
 
 
-def origin_of(name: str) -> str:
-    """The same text for the crops of one picture or one item, and nothing for any other photo."""
-    return found[1] if (found := ORIGIN.search(name)) else ""
+def origin_of(name: str, otherwise: str = "") -> str:
+    """The same text for the crops of one picture or one item. Any other photo gets `otherwise`."""
+    return found[1] if (found := ORIGIN.search(name)) else otherwise
 
 
 def item_of(name: str) -> str:
