@@ -62,6 +62,8 @@ def convert(
     for tidy in (
         passes.RemoveUnusedNodesPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateInitializersPass(),  # an engine's time to load grows with the nodes and the constants
+        passes.CommonSubexpressionEliminationPass(),
         passes.ClearMetadataAndDocStringPass(),  # stack traces name this machine's paths
         passes.RemoveUnusedOpsetsPass(),
     ):

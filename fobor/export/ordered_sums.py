@@ -38,7 +38,7 @@ class _Writer:
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.value_info}
         self._one, self._last_axis = self._constant(np.float32(1)), self._constant(np.array([-1]))
-        self._single = self._constant(np.array([1]))
+        self._two = self._constant(np.array([2]))
 
     def rewrite(self, node: onnx.NodeProto) -> str | None:
         """Write nodes that take this one's place, if it needs that. The last of them gives its result."""
@@ -46,9 +46,10 @@ class _Writer:
         options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         match node.op_type, [*node.input[1:]]:
             case "LayerNormalization", [gain, shift] if options.get("axis", -1) == -1:
-                width = op("Cast", op("Shape", x, start=-1), to=onnx.TensorProto.FLOAT)
-                centred = op("Sub", x, op("Div", self._sum(x), width))
-                variance = op("Div", self._sum(op("Mul", centred, centred)), width)
+                length = op("Shape", x, start=-1)
+                width, ones = op("Cast", length, to=onnx.TensorProto.FLOAT), self._ones(length)
+                centred = op("Sub", x, op("Div", self._times_column(x, ones), width))
+                variance = op("Div", self._times_column(op("Mul", centred, centred), ones), width)
                 epsilon = options.get("epsilon", 1e-5)
                 deviation = op("Sqrt", op("Add", variance, self._constant(np.float32(epsilon))))
                 normal = op("Mul", centred, op("Div", self._one, deviation), name=f"{SPELLED_NORM} {epsilon} {x}")
@@ -59,7 +60,7 @@ class _Writer:
             case "ReduceSum", [axes] if options.get("keepdims", 1) and self._is_last_axis(axes):
                 return self._sum(x)
             case "MatMul", [other] if len(shape := self._shapes.get(other, ())) > 1 and shape[-1].dim_value == 1:
-                return self._times_column(x, other)
+                return self._times_column(x, op("Concat", other, other, axis=-1))
             case "Reciprocal", []:  # on Arm it is an estimate
                 return op("Div", self._one, x)
             case "Log", []:  # its last bit differs too, but not once it is rounded from 64 bits
@@ -68,13 +69,15 @@ class _Writer:
 
     def _sum(self, x: str) -> str:
         """[..., K] -> [..., 1]."""
-        shape = self._op("Concat", self._op("Shape", x, start=-1), self._single, axis=0)
-        return self._times_column(x, self._op("Expand", self._one, shape))
+        return self._times_column(x, self._ones(self._op("Shape", x, start=-1)))
 
-    def _times_column(self, x: str, column: str) -> str:
-        """x86 has another kernel, with another order, for a single column. So this takes the column twice."""
-        twice = self._op("MatMul", x, self._op("Concat", column, column, axis=-1))
-        return self._op("ReduceMax", twice, self._last_axis)
+    def _ones(self, length: str) -> str:
+        """[length, 2]."""
+        return self._op("Expand", self._one, self._op("Concat", length, self._two, axis=0))
+
+    def _times_column(self, x: str, twice: str) -> str:
+        """x86 has another kernel, with another order, for a single column. So the column is given `twice`."""
+        return self._op("ReduceMax", self._op("MatMul", x, twice), self._last_axis)
 
     def _is_last_axis(self, axes: str) -> bool:
         return axes in self._stored and numpy_helper.to_array(self._stored[axes]).tolist() == [-1]
