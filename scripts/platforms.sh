@@ -51,5 +51,5 @@ python3 -m pytest --setup-only --basetemp "$env/exported" tests/runtime/test_det
     stop "The tests' bundle could not be exported. See $env/export.log."
 export FOBOR_TEST_BUNDLE=$env/exported/model0/bundle
 
-[ $# -gt 0 ] || set -- tests/{bundle,inputs,reviewing,runtime,serving,system,teaching}
-exec "$env/run-python" -m pytest --timeout 900 "$@"
+serving=$(echo tests/{bundle,inputs,reviewing,runtime,serving,system,teaching})
+exec "$env/run-python" -m pytest --timeout 900 -o "testpaths=$serving" "$@"
