@@ -15,6 +15,7 @@ from fobor import Detector, FoborError
 from fobor.bundle.bundle import BUNDLES, Bundle
 from fobor.system.files import digest
 from tests.helpers import ROOT, photo
+from tests.platforms import needs_links
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 FORMAT_2 = FORMAT_1.with_name("format-2")
@@ -113,7 +114,11 @@ def link_outside(graph, folder):
 
 @pytest.mark.parametrize(
     ("tamper", "cause"),
-    [(point_outside, "reads ../secret"), (add_vendor_operator, "not standard ONNX"), (link_outside, "lies outside")],
+    [
+        (point_outside, "reads ../secret"),
+        (add_vendor_operator, "not standard ONNX"),
+        pytest.param(link_outside, "lies outside", marks=needs_links),
+    ],
 )
 def test_a_resealed_bundle_reaches_nothing_outside(own_bundle, tamper, cause):
     manifest, proto = Bundle.open(own_bundle).manifest, onnx.load(own_bundle / "graph.onnx", load_external_data=False)
@@ -128,6 +133,7 @@ def test_a_resealed_bundle_reaches_nothing_outside(own_bundle, tamper, cause):
     ("name", "options"), [("local-dir:elsewhere", {}), ("resnet18", {"pretrained_cfg": {"file": "elsewhere"}})]
 )
 def test_a_manifest_can_not_make_timm_load_a_file(own_bundle, name, options):
+    pytest.importorskip("timm")
     manifest = Bundle.open(own_bundle).manifest
     encoder = manifest.encoder | {
         "family": "classifier",
