@@ -40,8 +40,8 @@ def pairs_of(rows: list[Row], truth: list[dict[str, Any]]) -> list[tuple[Row, di
     return [(rows[row], truth[item]) for row, item in pairs if is_in_view[row, item]]
 
 
-def right_items(rows: list[Row], truth: list[dict[str, Any]]) -> int:
-    return sum(answer(row["verdict"], row["label"]) == item["class"] for row, item in pairs_of(rows, truth))
+def outcome(given: str | None, truth: str | None) -> str:
+    return "right" if given == truth else "turned away" if not given else "misnamed" if truth else "let pass"
 
 
 def right_frames(rows: list[Row], truth: list[dict[str, Any]]) -> Counter[str]:
@@ -64,12 +64,15 @@ def main(items: str, belts: tuple[Path, ...], stills: str | None, every: float) 
         for belt in belts:
             truth = json.loads((belt / "line.json").read_text())
             rows = rows_of(by_items, belt / "line.mp4", items=True)
-            counts = Counter({"items": len(truth), "rows": len(rows), "right items": right_items(rows, truth)})
-            counts["rows called unknown"] = sum(row["verdict"] == "unknown" for row in rows)
+            counts = Counter({"items": len(truth), "rows": len(rows)})
+            counts.update(
+                f"items {outcome(answer(row['verdict'], row['label']), item['class'])}"
+                for row, item in pairs_of(rows, truth)
+            )
             if stills:
                 results = zip(by_stills.predict([item["photo"] for item in truth]), truth, strict=True)
-                counts["right stills"] = sum(
-                    answer(each.verdict, each.label) == item["class"] for each, item in results
+                counts.update(
+                    f"stills {outcome(answer(each.verdict, each.label), item['class'])}" for each, item in results
                 )
                 counts.update(right_frames(rows_of(by_stills, belt / "line.mp4", every=every), truth))
             total.update(counts)
