@@ -44,7 +44,7 @@ def as_a_camera_sends(belt: Path, path: Path, frames: int | None, height: int) -
     return [data[start:end] for start, end in pairwise(ends)]
 
 
-def live_rows(detector: fobor.Detector, frames: list[bytes], output: Path) -> tuple[list[Row], Summary]:
+def live_rows(bundle: Path, frames: list[bytes], output: Path) -> tuple[list[Row], Summary]:
     """Play the frames in real time, and give the rows that a webhook gets, each with the second at which it `came`."""
     rows, started, stop = list[Row](), list[float](), threading.Event()
 
@@ -74,7 +74,7 @@ def live_rows(detector: fobor.Detector, frames: list[bytes], output: Path) -> tu
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/line"
-        summary = fobor.serve_batch(detector, address, output, items=True, publish=address, stop=stop)
+        summary = fobor.serve_batch(bundle, address, output, items=True, publish=address, stop=stop)
         server.shutdown()
     return [row for row in rows if row["item"]], summary
 
@@ -101,9 +101,7 @@ def speed(bundle: Path, belt: Path, seconds: int) -> None:
             f"{summary.verdicts.total()} items in {length:g} s of film took {summary.seconds:.1f} s, which is "
             f"{length / summary.seconds:.2f} times real time, and {used / length:.2f} s of CPU a second of film."
         )
-        with fobor.Detector.load(bundle) as detector:
-            detector.warm_up()
-            rows, summary = live_rows(detector, frames, Path(folder, "live.csv"))
+        rows, summary = live_rows(bundle, frames, Path(folder, "live.csv"))
     delays = [1000 * (row["came"] - item["leaves"]) for row, item in pairs_of(rows, truth)]
     click.echo(
         f"{len(delays)} of {len(truth)} rows came, with {summary.cameras['dropped']} frames dropped. From an item's "

@@ -105,7 +105,8 @@ def score_items(detector: Detector, captures: Iterable[Capture]) -> Iterator[Bat
             photo: Any = capture.path if capture.pixels is None else capture.pixels
             yield from [Failure(capture.error)] if capture.error else capture.views or [photo]
 
-    run, ahead = run_id(detector.bundle, detector.rule), 4 * detector.batch_size
+    run = run_id(detector.bundle, detector.rule)
+    ahead = (sum(engine.workers for engine in detector.engines) + 2) * detector.batch_size
     batches = as_they_come(lambda photo: detector.submit([photo], bgr=False)[0], photos(), ahead)
     for first in batches:
         capture = waiting.popleft()

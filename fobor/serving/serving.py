@@ -10,8 +10,10 @@ from typing import Any
 
 from fobor.bundle.bundle import BUNDLES, TRT_ENGINE
 from fobor.errors import check
+from fobor.inputs.video.frames import TRIMS
 from fobor.inputs.video.sources import public_name
 from fobor.runtime.detector import Detector
+from fobor.runtime.engines import parse_device
 from fobor.serving import cluster
 from fobor.serving.captures import Source
 from fobor.serving.drift import DriftMonitor, drift_sink
@@ -27,6 +29,7 @@ from fobor.serving.sorting import Sorter
 from fobor.serving.sources import Inputs
 from fobor.serving.summary import Summary, progress_sink
 from fobor.system.files import PathLike
+from fobor.system.machine import usable_cores
 from fobor.system.signals import handling
 
 type Scorer = Detector | cluster.Cluster
@@ -79,7 +82,7 @@ def serve_batch(
             stack.enter_context(handling((signal.SIGINT, signal.SIGTERM), lambda _: inputs.stop.set()))
         stack.enter_context(claim(output, resume, overwrite))
         outlets: list[Sink] = [] if metrics is None else [stack.enter_context(metrics_sink(metrics))]
-        scorer = stack.enter_context(_scorer(bundle, ray, loading, throughput=not inputs.cameras))
+        scorer = stack.enter_context(_scorer(bundle, ray, loading, inputs))
         # The bundle of an endless run may be taught more classes than it has now.
         top = scorer.top if inputs.is_endless else scorer.rule.top
         names = columns(top, inputs.has_frames, scorer.where, items, bool(regions))
@@ -134,16 +137,28 @@ def _deliver(batches: Iterable[Batch], sinks: list[Sink]) -> None:
 
 
 def _scorer(
-    bundle: PathLike | Detector, ray: str | None, loading: dict[str, Any], throughput: bool
+    bundle: PathLike | Detector, ray: str | None, loading: dict[str, Any], inputs: Inputs
 ) -> AbstractContextManager[Scorer]:
     if not ray:
-        return Detector.given(bundle, loading, throughput)
+        if inputs.items and inputs.cameras and not isinstance(bundle, Detector):
+            loading = _for_live_items(loading.get("device", "auto")) | loading
+        return Detector.given(bundle, loading, throughput=not inputs.cameras)
     if not isinstance(bundle, Detector):
         return cluster.connect(bundle, ray, loading)
     check(not loading, f"pass {', '.join(loading)} to Detector.load instead.")
     return cluster.connect(
         bundle.bundle.folder, ray, {"top": bundle.top, "review": bundle.rule.review, "where": bundle.where}
     )
+
+
+def _for_live_items(device: str) -> dict[str, Any]:
+    """On a CPU each view of an item gets a thread of its own.
+
+    Threads that share one batch wait for each other at every layer, whenever following the camera takes a core away.
+    """
+    if parse_device(device):
+        return {}
+    return {"throughput": True, "batch_size": 1, "threads": max(len(TRIMS), usable_cores())}
 
 
 def _check_names(*files: object) -> None:

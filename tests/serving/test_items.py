@@ -116,10 +116,10 @@ def test_a_cameras_items_are_counted_for_prometheus_and_numbered_on_after_a_resu
         stop.set()
 
     with loopback_camera(pictures, 30) as camera:
-        for resume in (False, True):
+        for bundle, resume in ((stored, False), (BUNDLE, True)):
             caplog.clear()
             threading.Thread(target=count_three, args=(stop := threading.Event(), counts := [])).start()
-            fobor.serve_batch(stored, camera.address, output, items=True, metrics=0, stop=stop, resume=resume)
+            fobor.serve_batch(bundle, camera.address, output, items=True, metrics=0, stop=stop, resume=resume)
             assert sum(counts) >= 3
     rows = read_csv(output)
     assert [int(row["item"]) for row in rows] == list(range(1, len(rows) + 1))

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from av import VideoFrame
     from av.rational import AVRational
 
+# An item is judged by a view for each of these shares, which are trimmed from every side of its box. The closer views
+# hold less of the belt, whose rim around the item shifts from frame to frame.
+TRIMS = (0, 0.06, 0.12)
 # In HDR video, light above this share of paper white is compressed.
 KNEE = 0.75
 BT2020_LUMINANCE = np.array([[0.2627], [0.678], [0.0593]], "f4")

@@ -8,13 +8,10 @@ import numpy as np
 
 from fobor.inputs.photos.boxes import Box, as_box
 from fobor.inputs.video.foreground import OUTWARDS, Blob
-from fobor.inputs.video.frames import Frame, Item
+from fobor.inputs.video.frames import TRIMS, Frame, Item
 from fobor.inputs.video.touching import parts_of
 from fobor.inputs.video.tracking import STEP, Track, Tracker, centre, size
 
-# An item is judged by a view for each of these shares, which are trimmed from every side of its box. The closer views
-# hold less of the belt, whose rim around the item shifts from frame to frame.
-TRIMS = np.array([0, 0.06, 0.12])
 # The views are chosen from its latest few frames.
 VIEWS, CANDIDATES = len(TRIMS), 8
 # A view's area may differ from the usual by about this share. Otherwise it has a shadow too many, or lacks a piece.
