@@ -100,7 +100,7 @@ def picture(frame: VideoFrame, aspect: AVRational | None, side: float) -> np.nda
     width, height = frame.width * float(aspect or 1), frame.height
     scale = min(1, DRAFT_HEADROOM * side / min(width, height))
     size, is_hdr = (max(1, round(width * scale)), max(1, round(height * scale))), frame.color_trc in (PQ, HLG)
-    pixels = frame.reformat(*size, "rgb48le" if is_hdr else "rgb24", interpolation="AREA").to_ndarray()
+    pixels = frame.reformat(*size, "rgb48le" if is_hdr else "rgb24", interpolation="AREA", threads=1).to_ndarray()
     return _upright(_tone_mapped(pixels / np.float32(65535), frame.color_trc) if is_hdr else pixels, frame)
 
 
