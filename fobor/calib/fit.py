@@ -30,7 +30,7 @@ SYNTHETIC_MARGIN = 0.05
 class Fit:
     """`scores` has a row for each row of `support`, as a head that had not seen it scored it.
 
-    `whole` is the same as if no photo left early. Then come masks.
+    `whole` is the same as if no photo left early. Then come masks, the first of the photos that `left`.
     The `known` photos set the threshold. `outliers` do not seem to belong to their class, and those `set_aside` are not
     learned. `repeats` are validation photos that copy training photos. A row with no weight could not be held out.
     No threshold lies below `floor`, which turns the synthetic pictures away.
@@ -41,6 +41,7 @@ class Fit:
     support: Support
     scores: Scores
     whole: Scores
+    left: np.ndarray
     known: np.ndarray
     outliers: np.ndarray
     set_aside: np.ndarray
@@ -89,10 +90,12 @@ def fit(
             unlearned += [Role.TRAINING, Role.UNKNOWN]
         if len(rows := np.flatnonzero(support.photos(*unlearned))):
             scores = scores.including(rows, scores_of(head, support[rows]))
-        return validation.as_served(replace(scores, weights=scores.weights * say))
+        return replace(scores, weights=scores.weights * say)
 
     scores = scored_by(head)
     whole = scored_by(replace(head, exit=EarlyExit())) if head.exits_early else scores
+    left = (scores.logits != whole.logits).any(1)
+    scores, whole = validation.as_served(scores), validation.as_served(whole)
     known = (support.roles == Role.TRAINING) & (scores.weights > 0) & (keep_outliers | ~outliers)
     source = "cross-fitted" if validation.can_hold_out or not head.learns else "views"
     for role, name in ((Role.SITE, "site"), (Role.VALIDATION, "val")):
@@ -108,7 +111,9 @@ def fit(
     if source == "views":
         calibration = replace(calibration, photos=len(np.unique(validation.groups[known])))
     set_aside = _set_aside(support, outliers, keep_outliers)
-    return Fit(head, calibration, support, scores, whole, known, outliers, set_aside, validation.repeats, float(floor))
+    return Fit(
+        head, calibration, support, scores, whole, left, known, outliers, set_aside, validation.repeats, float(floor)
+    )
 
 
 def scores_of(head: Head, support: Support) -> Scores:

@@ -76,7 +76,7 @@ class Refit:
         if items := {*map(item_of, fit.support.names[fit.known])} - {""}:
             lines.append(f"They include the views of {len(items)} items, and the rates are those of whole items.")
         if fit.head.exits_early:
-            share = (fit.scores.logits != fit.whole.logits).any(1)[fit.known].mean()
+            share = fit.left[fit.known].mean()
             lines.append(
                 f"The scout would pass {share:.0%} of the known photos alone, which spares them the large encoder."
             )

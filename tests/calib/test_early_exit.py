@@ -1,5 +1,6 @@
 """Where the scout's bar is set, on made-up features. The scout sees the large encoder's features through noise."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from fobor.calib.fit import scores_of
 from fobor.calib.support import Role
 from fobor.head.spec import UNKNOWN
 from fobor.head.tensors import EarlyExit
+from fobor.inputs.datasets.crops import item_of
 from tests.calib.worlds import World
 
 
@@ -39,6 +41,13 @@ def test_most_known_photos_leave_and_the_promise_holds(seed):
     assert 0.6 < world.leaving(fitted, world.new_known()) < 0.97
     assert world.passing(fitted, world.new_known()) > 0.9
     assert world.leaving(fitted, world.photos(8 + np.arange(400) % 8)) == 0
+
+
+def test_an_items_views_each_leave_or_stay_by_themselves():
+    world, labels = ScoutedWorld(8, blur=0.2), np.arange(8).repeat(16)
+    fitted = world.fit(world.items(world.photos(labels), labels))
+    views_that_left = Counter(map(item_of, fitted.support.names[fitted.known & fitted.left]))
+    assert {2, 3} <= set(views_that_left.values())
 
 
 def test_a_scout_too_weak_to_save_time_is_left_out():
